@@ -1,0 +1,58 @@
+"""Intervals such as `500`, `2 epochs` and `10 min`, and the rule for when one is due."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Unit = Literal["steps", "epochs", "seconds"]
+
+_SPELLINGS: dict[tuple[Unit, int], tuple[str, ...]] = {
+    ("steps", 1): ("", "step", "steps"),
+    ("epochs", 1): ("epoch", "epochs"),
+    ("seconds", 1): ("s", "sec", "secs", "second", "seconds"),
+    ("seconds", 60): ("min", "mins", "minute", "minutes"),
+    ("seconds", 3600): ("h", "hour", "hours"),
+}
+_UNITS = {word: meaning for meaning, words in _SPELLINGS.items() for word in words}
+_FORM = re.compile(r"(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([a-z]*)")
+
+
+@dataclass(frozen=True)
+class Moment:
+    """How far a run has come, in each unit that an interval can have."""
+
+    steps: int = 0
+    epochs: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A number of steps, epochs or seconds."""
+
+    amount: float
+    unit: Unit
+
+    @classmethod
+    def parse(cls, value: object) -> "Interval":
+        """Read an interval as people write it; a bare number counts steps. Raises ValueError."""
+        if isinstance(value, Interval):
+            return value
+        found = _FORM.fullmatch(str(value).strip().lower())
+        if not found or found[2] not in _UNITS:
+            raise ValueError(f"{value!r} is not an interval: write 500, 500 steps, 2 epochs, 30 s, 10 min or 1 h")
+        unit, factor = _UNITS[found[2]]
+        amount = float(found[1]) * factor
+        if unit != "seconds" and not amount.is_integer():
+            raise ValueError(f"{value!r} is not a whole number of {unit}")
+        return cls(amount if unit == "seconds" else int(amount), unit)
+
+    def due(self, before: Moment, now: Moment) -> bool:
+        """Whether a multiple of this interval lies in (before, now]."""
+        return getattr(now, self.unit) // self.amount > getattr(before, self.unit) // self.amount
+
+    def __str__(self) -> str:
+        if self.unit != "seconds":
+            return f"{self.amount} {self.unit[:-1] if self.amount == 1 else self.unit}"
+        word, factor = next((w, f) for w, f in (("h", 3600), ("min", 60), ("s", 1)) if f == 1 or self.amount % f == 0)
+        return f"{self.amount / factor:.12g} {word}"

@@ -1,0 +1,136 @@
+"""Layers a config: its `base` files, the file itself, then the overrides."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from resumer.config import document
+from resumer.config.mistakes import validated
+from resumer.config.references import anchored
+from resumer.config.schema import Config, Places
+from resumer.errors import ConfigError
+
+MAX_FILES = 32  # a config and all of its bases
+_BASE_KEYS = ("base", "_BASE_", "_base_")
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Read and check a config from a YAML file, a dict or a Config. An override is `key=value`, as after `-o`."""
+    layers = _Layers()
+    if isinstance(source, Config):
+        layers.add(source.model_dump(by_alias=True, exclude_unset=True), source._places.by_key, Path(), ())
+    elif isinstance(source, Mapping):
+        layers.add(source, {}, Path(), ())
+    elif isinstance(source, str | os.PathLike):
+        layers.add_file(Path(source), ())
+    else:
+        raise ConfigError(f"a config is a path, a dict or a resumer.Config, not {type(source).__name__}")
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        layers.override(override)
+    if layers.data.get("run_dir") is None and isinstance(source, str | os.PathLike):
+        layers.data["run_dir"] = f"runs/{Path(source).stem}"
+    config = validated(layers.data, Places(layers.places))
+    if config.train.epochs is None and config.train.steps is None:
+        raise config.mistake("train", "the run has no length: set train.epochs or train.steps")
+    return config
+
+
+@dataclass
+class _Layers:
+    data: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+    files: int = 0
+
+    def add_file(self, path: Path, chain: Sequence[Path]) -> None:
+        self.files += 1
+        if path.resolve() in [link.resolve() for link in chain]:
+            raise ConfigError("base files form a circle: " + " → ".join(map(str, [*chain, path])))
+        if self.files > MAX_FILES:
+            raise ConfigError(f"{chain[0]}: a config may draw on at most {MAX_FILES} files through base")
+        read = document.read(path)
+        if not isinstance(read.data, dict | None):
+            raise ConfigError(f"{path}: a config is made of `key: value` lines, with a space after each colon")
+        places = {"": str(path)} | {key: f"{path}, line {line}" for key, line in read.lines.items()}
+        self.add(read.data or {}, places, path.parent, (*chain, path))
+
+    def add(self, data: Mapping[str, Any], places: dict[str, str], folder: Path, chain: Sequence[Path]) -> None:
+        for key in _BASE_KEYS:
+            bases = data.get(key) or []
+            for base in bases if isinstance(bases, list) else [bases]:
+                if not isinstance(base, str | os.PathLike) or not (folder / base).is_file():
+                    raise ConfigError(Places(places).describe(key, f"there is no file {folder / str(base)}"))
+                self.add_file(folder / base, chain)
+        own = _merged({}, {key: value for key, value in data.items() if key not in _BASE_KEYS})
+        callbacks = own.get("callbacks")
+        if isinstance(callbacks, list):
+            own["callbacks"] = [_anchor(c, "name", folder) if isinstance(c, dict) else c for c in map(_named, callbacks)]
+        for section in {"optimizer", "scheduler"} & set(own):
+            own[section] = _anchor(own[section], "name", folder)
+        self.data = _merged(self.data, _anchor(own, "trainer", folder), sections=True)
+        self.places |= places
+
+    def override(self, override: str) -> None:
+        key, equals, text = (part.strip() for part in str(override).partition("="))
+        if not equals or not all(key.split(".")):
+            raise ConfigError(f"-o {override}: an override is key=value, such as train.epochs=5")
+        if key in _BASE_KEYS:
+            raise ConfigError(f"-o {override}: base can only be set in a config file")
+        value = document.parse(_quote_patterns(text), f"-o {override[:80]}").data
+        *parents, last = key.split(".")
+        node: Any = self.data
+        for name in parents:
+            slot = _slot(node, name, override)
+            if isinstance(node, dict) and node.get(slot) is None:
+                node[slot] = {}
+            node = node[slot]
+        if not parents and isinstance(value, dict) and isinstance(node.get(last), dict):
+            value = _merged(node[last], value)
+        else:
+            self.places = {old: place for old, place in self.places.items() if not old.startswith(key + ".")}
+        node[_slot(node, last, override)] = value
+        self.places[key] = "-o"
+        for depth in range(1, len(parents) + 1):
+            self.places.setdefault(".".join(parents[:depth]), "-o")
+
+
+def _quote_patterns(text: str) -> str:
+    """On a command line `[*.bias]` is a pattern, where YAML would see an alias."""
+    return text if re.search("['\"&]", text) else re.sub(r"(^|[\[{,]\s*|:\s+)(\*[^\s,:\]}]*)", r"\1'\2'", text)
+
+
+def _slot(node: Any, name: str, override: str) -> Any:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    found = f"a list of {len(node)}" if isinstance(node, list) else repr(node)
+    raise ConfigError(f"-o {override}: there is no {name!r} inside {found}")
+
+
+def _named(callback: Any) -> Any:
+    return {"name": callback} if isinstance(callback, str) else callback
+
+
+def _anchor(section: Any, key: str, folder: Path) -> Any:
+    if isinstance(section, dict) and isinstance(section.get(key), str):
+        return section | {key: anchored(section[key], folder)}
+    return section
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any], sections: bool = False) -> dict[str, Any]:
+    """Mappings merge, all else is replaced; an empty section adds nothing. Neither argument is shared."""
+    merged = dict(under)
+    for key, value in over.items():
+        below = under.get(key)
+        if isinstance(value, Mapping):
+            merged[key] = _merged(below if isinstance(below, Mapping) else {}, value)
+        elif isinstance(value, list):
+            merged[key] = [_merged({}, item) if isinstance(item, Mapping) else item for item in value]
+        elif value is not None or not (sections and isinstance(below, Mapping)):
+            merged[key] = value
+    return merged

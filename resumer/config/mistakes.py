@@ -1,0 +1,64 @@
+"""Checks plain data against the schema, and words each mistake with its place."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from resumer.config.schema import Config, Places
+from resumer.errors import ConfigError
+
+
+def validated(data: Mapping[str, Any], places: Places) -> Config:
+    """The Config for `data`, or a ConfigError that lists what is wrong."""
+    try:
+        config = Config.model_validate(dict(data))
+    except ValidationError as error:
+        lines = [places.describe(".".join(map(str, e["loc"])), _word(e)) for e in error.errors()[:10]]
+        raise ConfigError("\n".join(lines)) from None
+    config._places = places
+    return config
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A clause that names the nearest of `choices`, or all of them if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f"did you mean {by_lower[nearest[0]]}?" if nearest else f"choose from: {', '.join(by_lower.values())}"
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The section class inside a type such as `AmpSettings | None`."""
+    if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_of, typing.get_args(annotation))), None)
+
+
+def _keys(model: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
+    return {info.alias or name: section_of(info.annotation) for name, info in model.model_fields.items()} if model else {}
+
+
+def _word(error: Any) -> str:
+    kind, given = error["type"], repr(error["input"])[:60]
+    if kind == "extra_forbidden":
+        return "unknown key; " + _nearest_key(error["loc"])
+    if kind == "value_error":
+        return str(error["ctx"]["error"])
+    if kind == "missing":
+        return "this key is required"
+    if kind in ("model_type", "dict_type"):
+        return f"must be a section of `key: value` lines, not {given}"
+    return f"{error['msg'].replace('Input should', 'must')}, not {given}"
+
+
+def _nearest_key(location: tuple[Any, ...]) -> str:
+    *parents, key = location
+    model: type[BaseModel] | None = Config
+    for name in parents:
+        model = _keys(model).get(name, model)
+    elsewhere = [f"{section}.{key}" for section, inner in _keys(Config).items() if key in _keys(inner)]
+    if elsewhere and not difflib.get_close_matches(str(key), _keys(model), cutoff=0.8):
+        return f"did you mean {' or '.join(elsewhere)}?"
+    return suggestion(str(key), _keys(model))

@@ -1,0 +1,97 @@
+"""A config as a run folder records it: plain values, no credentials, and comparable from start to start."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from resumer.config.references import seen_from
+from resumer.config.schema import Config
+
+HEADER = "# Written by resumer at each start. Edit your own config: this copy is replaced.\n"
+
+# These say where things are, or matter only once, so a change to them is no edit of the run.
+_UNRECORDED = ("trainer", "run_dir", "init", "resume")
+_OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
+
+
+def redacted(text: str) -> str:
+    """`text` with the user, password and query of every URL in it replaced by `***`."""
+    if "://" not in text:
+        return text
+    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", re.sub(r"://[^\s?]*@", "://***@", text))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, int) else str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return redacted(str(value))
+    if hasattr(value, "item") and getattr(value, "shape", None) == ():
+        return value.item()
+    if isinstance(value, bool | int | float | None):
+        return value
+    return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"  # a repr would hold an address
+
+
+def _dump(config: Config, folder: Path | None) -> dict[str, Any]:
+    data = _plain(config.model_dump(by_alias=True))
+    naming = [(data, "trainer"), *((s, "name") for s in (data["optimizer"], data["scheduler"], *data["callbacks"]))]
+    for section, key in naming:
+        section[key] = section[key] and seen_from(section[key], folder)
+    return data
+
+
+def as_yaml(config: Config, folder: Path) -> str:
+    """The resolved config, as a file in `folder` would spell it."""
+    return HEADER + yaml.safe_dump(_dump(config, folder), allow_unicode=True, sort_keys=False)
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """The settings by dotted key, as a manifest holds them."""
+    data = {key: value for key, value in _dump(config, None).items() if key not in _UNRECORDED}
+    return json.loads(json.dumps(dict(_flatten(data, ""))))
+
+
+def _flatten(data: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A setting that differs between two starts."""
+
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def steers_training(self) -> bool:
+        """Whether the edit can change the model that comes out."""
+        return not self.key.startswith(_OPERATIONAL)
+
+    def __str__(self) -> str:
+        old, new = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in (self.old, self.new))
+        return f"{self.key}: {old} → {new}"
+
+
+def edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
+    """What differs between two sets of flat settings. A missing key is null."""
+
+    def same(key: str, a: Any, b: Any) -> bool:
+        if key in ("optimizer.name", "scheduler.name"):
+            return str(a).lower() == str(b).lower()
+        return a == b or (a != a and b != b)
+
+    return [Edit(key, old.get(key), new.get(key)) for key in {**new, **old} if not same(key, old.get(key), new.get(key))]

@@ -1,0 +1,285 @@
+"""Every setting, with its type, its default and a line of help."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    WithJsonSchema,
+    model_validator,
+)
+
+from resumer.config.intervals import Interval
+from resumer.errors import ConfigError
+
+
+def _interval(*units: str, may_be_zero: bool = False) -> Callable[[object], Interval]:
+    def validate(value: object) -> Interval:
+        interval = Interval.parse(value)
+        if interval.unit not in units:
+            example = "30 s, 10 min or 4 h" if units == ("seconds",) else "500 steps or 2 epochs"
+            raise ValueError(f"{value!r} has the wrong unit: write it like {example}")
+        if interval.amount == 0 and not may_be_zero:
+            raise ValueError("must be more than zero")
+        return interval
+
+    return validate
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool | str):
+        raise ValueError(f"must be a number, not {'the text ' if isinstance(value, str) else ''}{value!r}")
+    return value
+
+
+def _text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_AS_TEXT = PlainSerializer(str)
+_INTERVAL_SCHEMA = WithJsonSchema({"type": ["integer", "string"], "examples": [500, "2 epochs", "10 min"]})
+Every = Annotated[Interval, PlainValidator(_interval("steps", "epochs", "seconds")), _AS_TEXT, _INTERVAL_SCHEMA]
+Length = Annotated[Interval, PlainValidator(_interval("steps", "epochs", may_be_zero=True)), _AS_TEXT, _INTERVAL_SCHEMA]
+Duration = Annotated[Interval, PlainValidator(_interval("seconds")), _AS_TEXT, WithJsonSchema({"type": "string"})]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Positive = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Patterns = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    """Unknown keys are refused, and an empty section or list means its default."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True, validate_default=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_containers(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        containers = {info.alias or name for name, info in cls.model_fields.items() if info.default_factory}
+        return {key: value for key, value in data.items() if value is not None or key not in containers}
+
+
+class OpenSection(Section):
+    """A section whose further keys are arguments of a class."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The further keys. A null leaves one out, so that an override can take back what a file says."""
+        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+
+
+class AmpSettings(Section):
+    dtype: Literal["float16", "bfloat16"] = "float16"
+    """The low precision. `float16` brings a loss scaler with it."""
+    level: Literal["O1", "O2"] = "O1"
+    """`O1` casts operations; `O2` also stores the weights in low precision, with master weights."""
+
+
+class EmaSettings(Section):
+    decay: Annotated[Rate, Field(lt=1)] = 0.999
+    """Weight of the old average in each update."""
+
+
+class TrainSettings(Section):
+    epochs: Positive | None = None
+    """Length of the run in epochs. With `steps` too, the run ends at whichever comes first."""
+    steps: Positive | None = None
+    """Length of the run in optimizer steps."""
+    batch_size: Positive = 32
+    """Samples per optimizer step, over all processes."""
+    micro_batch_size: Positive | None = None
+    """Samples per forward pass; `batch_size` / processes if null."""
+    workers: Count = 0
+    """Processes that load batches ahead. The result does not depend on their number."""
+    shuffle: bool = True
+    """Visit the samples in a new order each epoch."""
+    drop_last: bool = False
+    """Leave out an epoch's last batch if it is short."""
+    clip_grad_norm: Annotated[Rate, Field(gt=0)] | None = None
+    """Largest global norm of the gradients. The norm before clipping is logged as `grad_norm`."""
+    freeze: Patterns = Field(default_factory=list)
+    """Patterns of parameters that do not train. Matching batch-norm statistics stand still too."""
+    amp: AmpSettings | None = None
+    """Mixed precision."""
+    ema: EmaSettings | None = None
+    """Keep a moving average of the weights, which validation and export use."""
+    to_static: bool = False
+    """Compile the model with `paddle.jit.to_static`."""
+    shard_optimizer: bool = False
+    """With several processes, give each a share of the optimizer's state (fleet sharding)."""
+    time_limit: Duration | None = None
+    """Save and leave after this long, counted from each start."""
+
+
+class GroupSettings(OpenSection):
+    match: Annotated[Patterns, Field(min_length=1)]
+    """Pattern, or list of patterns, of parameter names. The first group that matches wins."""
+    lr_scale: Rate = 1.0
+    """Factor on the learning rate. Further keys are the optimizer's options for this group."""
+
+    @model_validator(mode="after")
+    def _has_no_rate_of_its_own(self) -> "GroupSettings":
+        for key in {"learning_rate", "lr", "scheduler"} & set(self.model_extra or {}):
+            raise ValueError(f"a group cannot have its own {key}: all follow one schedule; scale it with lr_scale")
+        return self
+
+
+class OptimizerSettings(OpenSection):
+    name: str = "Adam"
+    """A class of `paddle.optimizer`, or `module:Class`. Further keys are its arguments."""
+    learning_rate: Rate = 1e-3
+    """The rate; also the schedule's base or peak rate, where the schedule takes one."""
+    groups: list[GroupSettings] = Field(default_factory=list)
+    """Parameters with options of their own."""
+
+
+class SchedulerSettings(OpenSection):
+    name: str | None = None
+    """A class of `paddle.optimizer.lr`, or `module:Class`. Further keys are its arguments."""
+    unit: Literal["step", "epoch"] = "step"
+    """What the schedule counts."""
+    warmup: Length = Interval(0, "steps")
+    """Steps or epochs over which the rate rises from zero, before the schedule begins."""
+
+
+class CheckpointSettings(Section):
+    every: Every | None = Interval(300, "seconds")
+    """How often to save. A stop, the end and a new best score are saved in any case."""
+    keep_last: Count | None = 3
+    """How many of the newest checkpoints to keep; null keeps all. The newest always stays."""
+    keep_every: Every | None = None
+    """Also save at this interval, and keep those for good."""
+    keep_best: Count = 1
+    """How many of the best-scoring checkpoints to keep. The best always stays."""
+    background: bool = True
+    """Write from a copy while training goes on. False needs no memory for the copy."""
+    mirror: Location | None = None
+    """A folder or fsspec URL that gets a copy of the checkpoints and curves."""
+
+
+class ValidateSettings(Section):
+    every: Every | None = Interval(1, "epochs")
+    """How often to validate. The last step is validated in any case."""
+    batch_size: Positive | None = None
+    """Samples per validation batch; the training micro-batch if null."""
+    monitor: str = "loss"
+    """The metric that decides the best checkpoint, early stopping and ReduceOnPlateau."""
+    mode: Literal["min", "max"] = "min"
+    """Whether less or more of it is better."""
+    patience: Positive | None = None
+    """End the run after this many validations in a row without a new best score."""
+
+    @model_validator(mode="after")
+    def _patience_is_repeatable(self) -> "ValidateSettings":
+        if self.patience and self.every and self.every.unit == "seconds":
+            raise ValueError(
+                f"patience cannot go with every: {self.every}, as the clock would decide where the run ends; "
+                "give every in steps or epochs"
+            )
+        return self
+
+
+class LogSettings(Section):
+    every: Every = Interval(10, "steps")
+    """How often to write a row of training metrics."""
+
+
+class InitSettings(Section):
+    source: Location | None = Field(None, alias="from")
+    """A checkpoint of resumer or another tool to start from. Read only while the run has none of its own."""
+    state: Literal["weights", "all"] = "weights"
+    """`all` also carries over optimizer slots, the step and the schedule's position."""
+    skip: Patterns = Field(default_factory=list)
+    """Patterns of tensors that keep their fresh values."""
+    rename: dict[str, str] = Field(default_factory=dict)
+    """Names in the file to names in the model; `*` carries over."""
+
+
+class ResumeSettings(Section):
+    reinit: Patterns = Field(default_factory=list)
+    """`optimizer`, or patterns of tensors: these may start anew where they no longer fit."""
+
+
+class GuardSettings(Section):
+    on_nan: Literal["fail", "skip", "rollback"] = "fail"
+    """What to do when a loss or a gradient is not finite."""
+
+
+class CallbackSettings(OpenSection):
+    name: str
+    """`module:Class` or `file.py:Class`. Further keys are its arguments."""
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where each key was written, such as `digits.yaml, line 7`. It plays no part in comparing configs."""
+
+    by_key: dict[str, str] = field(default_factory=dict, compare=False)
+
+    def describe(self, key: str, problem: str) -> str:
+        """`problem`, behind the key and the place of the key or of its nearest parent."""
+        parent = key
+        while parent and parent not in self.by_key:
+            parent = parent.rpartition(".")[0]
+        return ": ".join(part for part in (self.by_key.get(parent), key, problem) if part)
+
+
+class Config(Section):
+    """The settings of a run."""
+
+    trainer: str | None = None
+    """`file.py:Class`, relative to the config file, or `package.module:Class`. The command line needs it."""
+    run_dir: Location | None = None
+    """The run folder, relative to the working folder; `runs/<config name>` if null."""
+    seed: Count = 0
+    """All randomness follows from this and the position in the run."""
+    device: str = "auto"
+    """`auto`, or any name that `paddle.set_device` takes."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    """Free-form, for the trainer."""
+    data: dict[str, Any] = Field(default_factory=dict)
+    """Free-form, for the trainer."""
+    params: dict[str, Any] = Field(default_factory=dict)
+    """Free-form, for the trainer."""
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    validation: ValidateSettings = Field(default_factory=ValidateSettings, alias="validate")
+    log: LogSettings = Field(default_factory=LogSettings)
+    init: InitSettings = Field(default_factory=lambda: InitSettings.model_validate({}))
+    resume: ResumeSettings = Field(default_factory=ResumeSettings)
+    guard: GuardSettings = Field(default_factory=GuardSettings)
+    callbacks: list[CallbackSettings] = Field(default_factory=list)
+    """Objects that get the Trainer's event methods called."""
+
+    _places: Places = PrivateAttr(default_factory=Places)
+
+    # The section is spelt `validate`, which a pydantic field cannot be called.
+    @property
+    def validate(self) -> ValidateSettings:  # type: ignore[override]
+        """The `validate` section."""
+        return self.validation
+
+    def mistake(self, key: str, problem: str) -> ConfigError:
+        """An error about a setting, with the place where it was written."""
+        return ConfigError(self._places.describe(key, problem))
