@@ -1,0 +1,77 @@
+"""Reading bytes that may be cut or garbled. Every length is checked against what is there before it is used."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from resumer.errors import CheckpointError
+
+MAX_RANK = 32
+MAX_NAME_LENGTH = 1024
+
+
+def damaged(path: Path, reason: object) -> CheckpointError:
+    """The error for a file that is not what it should be."""
+    return CheckpointError(f"{path} is damaged: {reason}\nCopy it again from its source, or use an earlier checkpoint.")
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Parsers raise ValueError without knowing their file; this names it."""
+    try:
+        yield
+    except ValueError as error:
+        raise damaged(path, str(error)[:200]) from error
+
+
+class Cursor:
+    """A position in a buffer. What it hands out are views, so no length in a file makes it allocate."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
+        self.position = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._data) - self.position
+
+    def take(self, count: int) -> memoryview:
+        if count > self.remaining:
+            raise ValueError(f"it ends early ({count} bytes wanted, {self.remaining} left)")
+        self.position += count
+        return self._data[self.position - count : self.position]
+
+    def unsigned(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self.take(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise ValueError("a number in it has no end")
+
+
+def byte_count(dtype: np.dtype, shape: Sequence[int]) -> int:
+    """The size of a tensor that a file describes."""
+    if len(shape) > MAX_RANK or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError("a tensor has an impossible shape")
+    return math.prod(shape) * dtype.itemsize
+
+
+def view_array(data: bytes | memoryview, dtype: np.dtype, shape: Sequence[int], *, fortran: bool = False) -> np.ndarray:
+    """`data` seen as an array, if it has just the right size."""
+    if len(data) != byte_count(dtype, shape):
+        raise ValueError(f"{len(data)} bytes are given for a {dtype.name} tensor of shape {list(shape)}")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+
+
+def plain_dtype(code: str) -> np.dtype | None:
+    """The dtype for a code such as `<f4`. None for objects, text and records, which no tensor holds."""
+    numbers = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+    return np.dtype(code) if code[:1] in "<>|=" and code[1:] in numbers else None

@@ -1,0 +1,35 @@
+"""Lists, tables and command-line hints, as reports and refusals print them."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts `fc_2` before `fc_10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def listing(names: Iterable[str], limit: int = 6) -> str:
+    """`a, b and 4 more`."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 tensor`, `2 tensors`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def table(rows: Sequence[tuple[str, str]], limit: int = 12) -> list[str]:
+    """Indented lines in two columns."""
+    width = max((len(left) for left, _ in rows[:limit]), default=0)
+    rest = [f"  and {len(rows) - limit} more"] if len(rows) > limit else []
+    return [f"  {left:<{width}}   {right}" for left, right in rows[:limit]] + rest
+
+
+def override(key: str, value: Mapping[str, str] | Sequence[str]) -> str:
+    """An option to paste into a shell. JSON is YAML too, and its quotes keep `*` and `0.1` as text."""
+    return f"-o {key}={shlex.quote(json.dumps(value, ensure_ascii=False))}"
