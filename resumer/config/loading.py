@@ -9,7 +9,7 @@ from typing import Any
 
 from resumer.config import document
 from resumer.config.mistakes import validated
-from resumer.config.references import anchored
+from resumer.config.references import anchored, with_references
 from resumer.config.schema import Config, Places
 from resumer.errors import ConfigError
 
@@ -34,7 +34,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         layers.override(override)
     if layers.data.get("run_dir") is None and isinstance(source, str | os.PathLike):
         layers.data["run_dir"] = f"runs/{Path(source).stem}"
-    config = validated(layers.data, Places(layers.places))
+    config = validated(with_references(layers.data, lambda text: anchored(text, Path())), Places(layers.places))
     if config.train.epochs is None and config.train.steps is None:
         raise config.mistake("train", "the run has no length: set train.epochs or train.steps")
     return config
@@ -66,12 +66,7 @@ class _Layers:
                     raise ConfigError(Places(places).describe(key, f"there is no file {folder / str(base)}"))
                 self.add_file(folder / base, chain)
         own = _merged({}, {key: value for key, value in data.items() if key not in _BASE_KEYS})
-        callbacks = own.get("callbacks")
-        if isinstance(callbacks, list):
-            own["callbacks"] = [_anchor(c, "name", folder) if isinstance(c, dict) else c for c in map(_named, callbacks)]
-        for section in {"optimizer", "scheduler"} & set(own):
-            own[section] = _anchor(own[section], "name", folder)
-        self.data = _merged(self.data, _anchor(own, "trainer", folder), sections=True)
+        self.data = _merged(self.data, with_references(own, lambda text: anchored(text, folder)), sections=True)
         self.places |= places
 
     def override(self, override: str) -> None:
@@ -110,16 +105,6 @@ def _slot(node: Any, name: str, override: str) -> Any:
         return int(name)
     found = f"a list of {len(node)}" if isinstance(node, list) else repr(node)
     raise ConfigError(f"-o {override}: there is no {name!r} inside {found}")
-
-
-def _named(callback: Any) -> Any:
-    return {"name": callback} if isinstance(callback, str) else callback
-
-
-def _anchor(section: Any, key: str, folder: Path) -> Any:
-    if isinstance(section, dict) and isinstance(section.get(key), str):
-        return section | {key: anchored(section[key], folder)}
-    return section
 
 
 def _merged(under: Mapping[str, Any], over: Mapping[str, Any], sections: bool = False) -> dict[str, Any]:

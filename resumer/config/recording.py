@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from resumer.config.references import seen_from
+from resumer.config.references import seen_from, with_references
 from resumer.config.schema import Config
 
 HEADER = "# Written by resumer at each start. Edit your own config: this copy is replaced.\n"
@@ -42,11 +42,7 @@ def _plain(value: Any) -> Any:
 
 
 def _dump(config: Config, folder: Path | None) -> dict[str, Any]:
-    data = _plain(config.model_dump(by_alias=True))
-    naming = [(data, "trainer"), *((s, "name") for s in (data["optimizer"], data["scheduler"], *data["callbacks"]))]
-    for section, key in naming:
-        section[key] = section[key] and seen_from(section[key], folder)
-    return data
+    return with_references(_plain(config.model_dump(by_alias=True)), lambda text: seen_from(text, folder))
 
 
 def as_yaml(config: Config, folder: Path) -> str:

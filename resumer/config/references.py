@@ -34,6 +34,19 @@ def seen_from(reference: str, folder: Path | None) -> str:
         return reference
 
 
+def with_references(config: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """A config's plain data, with `change` applied to every text that may name code."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: visit(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        return change(value) if isinstance(value, str) else value
+
+    return config | {key: visit(config[key]) for key in config.keys() & {"trainer", "optimizer", "scheduler", "callbacks"}}
+
+
 def resolve(reference: str, mistake: Callable[[str], ConfigError]) -> Any:
     """Import what `reference` names. An error inside the user's module keeps its traceback."""
     source, _, name = reference.rpartition(":")

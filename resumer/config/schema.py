@@ -228,6 +228,11 @@ class CallbackSettings(OpenSection):
     name: str
     """`module:Class` or `file.py:Class`. Further keys are its arguments."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone_will_do(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
 
 @dataclass(frozen=True)
 class Places:

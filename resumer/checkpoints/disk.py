@@ -1,0 +1,92 @@
+"""File operations that last through a power cut and ride out a moment's refusal."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from resumer.errors import StorageError
+
+# A virus scanner or an SMB client holds a fresh file for a moment, and renames and deletes fail meanwhile.
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
+_LASTING = (errno.ENOENT, errno.ENOSPC, errno.EROFS, errno.EXDEV)
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that reads `cannot <action>: <why>`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {action}: {error.strerror or error}") from error
+
+
+def _patiently(operation: Callable[[], None]) -> None:
+    for pause in _PAUSES:
+        try:
+            return operation()
+        except OSError as error:
+            if error.errno in _LASTING:
+                raise
+        time.sleep(pause)
+    return operation()
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's entries, durable."""
+    is_folder = path.is_dir()
+    if is_folder and os.name == "nt":  # Windows cannot open a folder, and journals renames itself
+        return
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Rename in one step, durably."""
+    _patiently(lambda: os.replace(source, target))
+    for folder in {source.parent, target.parent}:
+        sync(folder)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a tree, if it is there."""
+
+    def attempt() -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    _patiently(attempt)
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Give `path` new contents, so that a kill leaves the old or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(data)
+        sync(partial)
+        rename(partial, path)
+    finally:
+        remove(partial)
+
+
+def size_text(size: float) -> str:
+    """A number of bytes as people say it."""
+    unit, factor = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if size >= pair[1])
+    return f"{size / factor:.1f} {unit}" if factor else f"{size:.0f} B"

@@ -1,0 +1,113 @@
+"""One process at a time works on a run. The lock is the kernel's, so it ends with its holder, however that dies."""
+
+import os
+import shlex
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from resumer.checkpoints import disk, rewinding
+from resumer.checkpoints.folder import RunFolder
+from resumer.checkpoints.manifest import Record
+from resumer.errors import RunInUseError
+
+_GRACE = 0.5  # `is_locked` holds the lock for an instant, which must not turn a start away
+
+
+class Heartbeat(Record):
+    """live.json: who holds the run and how far it is. One that outlives its lock tells of a crash."""
+
+    host: str
+    pid: int
+    started: float
+    time: float
+    step: int
+    total_steps: int | None = None
+    training_seconds: float = 0.0
+
+
+def _lock_of(folder: RunFolder) -> FileLock:
+    return FileLock(folder.path / ".lock", thread_local=False)
+
+
+@contextmanager
+def holding(folder: RunFolder) -> Iterator[None]:
+    """Hold the run, and first put right what a killed holder left half done."""
+    lock = _lock_of(folder)
+    with disk.reporting(f"use {folder.shown} as a run folder"):
+        disk.make_folder(folder.path)
+        try:
+            lock.acquire(timeout=_GRACE)
+        except Timeout:
+            raise _in_use(folder) from None
+    try:
+        with disk.reporting(f"tidy {folder.shown} after an interruption"):
+            folder.clear_leftovers()
+            rewinding.complete_pending(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(folder: RunFolder) -> bool:
+    """Whether a process holds the run just now."""
+    if not (folder.path / ".lock").exists():
+        return False
+    try:
+        with _lock_of(folder).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _in_use(folder: RunFolder) -> RunInUseError:
+    beat = read_heartbeat(folder)
+    holder = f"process {beat.pid} on {beat.host}, since {time.ctime(beat.started)}" if beat else "another process"
+    return RunInUseError(
+        f"{folder.shown} is in use by {holder}\n"
+        f"Stop it:        resumer stop {shlex.quote(folder.shown)}\n"
+        "Start beside:   -o run_dir=<another folder>"
+    )
+
+
+def beat(folder: RunFolder, started: float, step: int, total_steps: int | None, training_seconds: float) -> None:
+    """Publish a heartbeat. It is only a courtesy, so it is neither made durable nor allowed to fail."""
+    heartbeat = Heartbeat(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        started=started,
+        time=time.time(),
+        step=step,
+        total_steps=total_steps,
+        training_seconds=training_seconds,
+    )
+    with suppress(OSError):
+        (folder.path / ".live.json.partial").write_text(heartbeat.model_dump_json(), encoding="utf-8")
+        os.replace(folder.path / ".live.json.partial", folder.path / "live.json")
+
+
+def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
+    try:
+        return Heartbeat.model_validate_json((folder.path / "live.json").read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def request_stop(folder: RunFolder) -> None:
+    """Ask the holder, on whatever host, to save and leave."""
+    (folder.path / "stop").touch()
+
+
+def stop_requested(folder: RunFolder) -> bool:
+    return os.path.exists(folder.path / "stop")
+
+
+def clear_signs(folder: RunFolder) -> None:
+    """Remove the heartbeat and any request to stop: both concern one start only."""
+    for name in ("live.json", ".live.json.partial", "stop"):
+        with suppress(OSError):
+            disk.remove(folder.path / name)

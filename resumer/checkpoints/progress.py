@@ -1,0 +1,73 @@
+"""How far a run has come: the part of a checkpoint that is the same on every rank and needs no model."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+_RANKING_SPARE = 8  # a best checkpoint may be lost to a failed save, so the next ones stay known
+
+
+@dataclass(frozen=True)
+class Score:
+    """The monitored metric at a step."""
+
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The validation record behind the best checkpoint and early stopping."""
+
+    monitor: str = "loss"
+    mode: Literal["min", "max"] = "min"
+    ranking: tuple[Score, ...] = ()
+    since_best: int = 0
+    scored_at: int | None = None
+
+    @property
+    def best(self) -> Score | None:
+        return self.ranking[0] if self.ranking else None
+
+    def after(self, score: Score, keep: int) -> "Scores":
+        """The record with one more validation. A tie goes to the earlier step, and a NaN is never ranked."""
+        sign = 1 if self.mode == "min" else -1
+        contenders = [*self.ranking, score] if math.isfinite(score.value) else self.ranking
+        ranking = tuple(sorted(contenders, key=lambda s: (sign * s.value, s.step))[: keep + _RANKING_SPARE])
+        since_best = 0 if ranking[:1] == (score,) else self.since_best + 1
+        return replace(self, ranking=ranking, since_best=since_best, scored_at=score.step)
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """The run's length as schedules see it; None where it cannot be known, as for a stream."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    steps_per_epoch: int | None = None
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    """A step that was not finite. Its updates are dropped, from the one numbered `update` on."""
+
+    step: int
+    update: int
+    policy: Literal["skip", "rollback"]
+
+
+@dataclass
+class Progress:
+    """The counters of a run. Every field holds an immutable value, so a shallow copy is a snapshot."""
+
+    step: int = 0
+    epoch: int = 0
+    finished: bool = False
+    ended_for_good: bool = False
+    owed: tuple[str, ...] = ()  # what still belongs to this step, as a stop cut it short
+    validated_at: int | None = None
+    scores: Scores = Scores()  # noqa: RUF009 (frozen)
+    horizon: Horizon = Horizon()  # noqa: RUF009 (frozen)
+    edited_at: tuple[int, ...] = ()
+    milestones: tuple[int, ...] = ()  # saved for a `keep_every` in epochs or time
+    passed_over: tuple[PassedOver, ...] = ()

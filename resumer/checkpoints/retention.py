@@ -1,0 +1,62 @@
+"""Which checkpoints stay, and why. Nothing else ever deletes one."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from resumer.checkpoints import disk
+from resumer.checkpoints.checkpoint import StoredCheckpoint
+from resumer.checkpoints.folder import RunFolder
+from resumer.checkpoints.manifest import Manifest
+from resumer.checkpoints.progress import Progress
+from resumer.config.schema import CheckpointSettings
+from resumer.errors import ResumerError
+
+
+def reasons_to_keep(
+    steps: Collection[int], progress: Progress, settings: CheckpointSettings, finite: Iterable[int] = ()
+) -> dict[int, list[str]]:
+    """For each step, the rules that keep it; an empty list means it goes.
+
+    `finite` names the sound checkpoints when the newest is not one of them: those all stay.
+    """
+    newest_first = sorted(steps, reverse=True)
+    ranked = [score.step for score in progress.scores.ranking if score.step in steps]
+    every = settings.keep_every
+    if every and every.unit == "steps":
+        milestones = [step for step in steps if step % every.amount == 0]
+    else:
+        milestones = list(progress.milestones) if every else []
+    rules = {
+        "newest": newest_first[:1],
+        "recent": newest_first[1 : settings.keep_last],
+        "best": ranked[:1],
+        "among the best": ranked[1 : settings.keep_best],
+        f"every {every}": milestones,
+        "settings edited here": progress.edited_at,
+        "finite": finite,
+    }
+    reasons: dict[int, list[str]] = {step: [] for step in sorted(steps)}
+    for reason, kept in rules.items():
+        for step in reasons.keys() & set(kept):
+            reasons[step].append(reason)
+    return reasons
+
+
+def prune(folder: RunFolder, newest: Manifest, settings: CheckpointSettings) -> None:
+    """Delete what no rule keeps. Call it only once `newest` is durable."""
+    present = folder.steps()
+    finite = [] if newest.finite else [step for step, path in present.items() if _may_be_finite(path)]
+    for step, reasons in reasons_to_keep(present, newest.progress, settings, finite).items():
+        if not reasons and step < newest.progress.step:
+            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+            doomed = folder.checkpoints / f".{folder.checkpoint(step).name}.deleted"
+            disk.remove(doomed)
+            disk.rename(present[step], doomed)
+            disk.remove(doomed)
+
+
+def _may_be_finite(path: Path) -> bool:
+    try:
+        return StoredCheckpoint.open(path).manifest.finite
+    except ResumerError:
+        return True
