@@ -1,0 +1,1 @@
+"""Which samples come when, with which random draws, loaded by whom."""

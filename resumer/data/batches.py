@@ -1,0 +1,91 @@
+"""A batch, the position that it leads to, and the loading of this rank's micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resumer.data import collation, seeding
+from resumer.data.recipe import Arrays, Recipe
+
+
+class Position(NamedTuple):
+    """Where a stream of batches stands. It counts samples, so the batch size may be edited at any point."""
+
+    epoch: int = 0
+    offset: int = 0  # samples taken in this epoch
+    batches: int = 0  # batches taken in this epoch
+    length: int | None = None  # of the dataset, as this epoch began
+    order: int | None = None  # the key of this epoch's shuffle, which holds to its end whatever is edited
+    state: Any = None  # a stream's own at this offset, or a sampler's as this epoch began
+    cuts: tuple[tuple[int, int], ...] = ()  # for replaying a stream: (offset, batch size from there on)
+
+    def after(self, samples: int, last: bool) -> "Position":
+        if last:
+            return Position(self.epoch + 1, length=self.length)
+        return Position(self.epoch, self.offset + samples, self.batches + 1, *self[3:])
+
+
+class Piece(NamedTuple):
+    """A micro-batch, as NumPy arrays. `size` is 0 for a stand-in that must add nothing to the update."""
+
+    data: Any
+    offset: int
+    size: int
+
+
+class Batch(NamedTuple):
+    """The samples of one step over all ranks, of which this rank has loaded `pieces`."""
+
+    epoch: int
+    offset: int
+    size: int
+    indices: Sequence[Any] | None
+    pieces: list[Piece]
+    leaves_ranks_idle: bool
+    after: Position
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Cuts batches into micro-batches and loads every `ranks`-th. Draws follow the offset, so no rank owns them."""
+
+    recipe: Recipe
+    name: str
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+    stand_in: bool = False  # give a rank that is left empty the first micro-batch, for loops that must have one
+
+    def seed_for(self, purpose: str, epoch: int, offset: int) -> None:
+        seeding.seed_for(self.seed, purpose, self.name, epoch, offset)
+
+    def load(self, at: Position, items: Sequence[Any], last: bool) -> Batch:
+        """`items` are indices, or a stream's samples."""
+        recipe, size = self.recipe, len(items)
+        whole = size if recipe.sampler_batches else recipe.batch_size
+        width = recipe.micro_batch_size or -(-whole // self.ranks)
+        starts = range(0, size, width)
+        pieces = [self._piece(at, start, items[start : start + width]) for start in starts[self.rank :: self.ranks]]
+        if self.stand_in and not pieces:
+            pieces = [self._piece(at, 0, items[:width])._replace(size=0)]
+        indices = None if recipe.is_stream else items
+        return Batch(at.epoch, at.offset, size, indices, pieces, len(starts) < self.ranks, at.after(size, last))
+
+    def _piece(self, at: Position, start: int, items: Sequence[Any]) -> Piece:
+        recipe, dataset, offset = self.recipe, self.recipe.dataset, at.offset + start
+        if type(dataset) is Arrays and recipe.collate is None:
+            return Piece(dataset[np.asarray(items)], offset, len(items))
+        self.seed_for("load", at.epoch, offset)
+        items = items.tolist() if isinstance(items, np.ndarray) else list(items)
+        if recipe.is_stream:
+            samples = items
+        elif hasattr(dataset, "__getitems__"):
+            samples = dataset.__getitems__(items)
+            if not isinstance(samples, list):  # not a list of samples, so a finished batch
+                return Piece(collation.to_host(samples), offset, len(items))
+        else:
+            samples = [dataset[index] for index in items]
+        data = collation.to_host(recipe.collate(samples)) if recipe.collate else collation.collate(samples)
+        return Piece(data, offset, len(items))

@@ -1,0 +1,64 @@
+"""Samples to a batch of NumPy arrays, which can cross from a worker, and from there to tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from resumer.errors import ConfigError
+
+
+def _rebuilt(like: Any, items: Any) -> Any:
+    return type(like)(*items) if hasattr(like, "_fields") else tuple(items) if isinstance(like, tuple) else list(items)
+
+
+def collate(samples: Sequence[Any], where: str = "sample") -> Any:
+    """Stack arrays, tensors and numbers, list texts, and keep the shape of the tuples and dicts around them."""
+    first = samples[0]
+    try:
+        if isinstance(first, str | bytes | None):
+            return list(samples)
+        if isinstance(first, np.ndarray | np.generic):
+            return np.stack(samples)  # type: ignore[arg-type]
+        if isinstance(first, paddle.Tensor):
+            return np.stack([sample.numpy() for sample in samples])
+        if isinstance(first, int | float | complex):
+            stacked = np.array(samples)  # Python has no float32, so its floats take Paddle's default type
+            wanted = {"f": paddle.get_default_dtype(), "i": "int64"}.get(stacked.dtype.kind, stacked.dtype)
+            return stacked.astype(wanted, copy=False)
+        if isinstance(first, Mapping):
+            return {key: collate([sample[key] for sample in samples], f"{where}[{key!r}]") for key in first}
+        if isinstance(first, tuple | list):
+            columns = enumerate(zip(*samples, strict=True))
+            return _rebuilt(first, [collate(column, f"{where}[{index}]") for index, column in columns])
+    except (ValueError, KeyError):
+        problem = "differs in shape, length or keys from sample to sample"
+    else:
+        problem = f"is a {type(first).__name__}"
+    raise ConfigError(
+        f"cannot make a batch: {where} {problem}. Make it an array of one shape, or give your own collate."
+    )
+
+
+def _leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    if type(batch) is dict:
+        return {key: _leaves(value, change) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return _rebuilt(batch, [_leaves(item, change) for item in batch])
+    return change(batch)
+
+
+def to_host(batch: Any) -> Any:
+    return _leaves(batch, lambda leaf: leaf.numpy() if isinstance(leaf, paddle.Tensor) else leaf)
+
+
+def _tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+        return leaf
+    return paddle.to_tensor(leaf)
+
+
+def to_device(batch: Any) -> Any:
+    """Arrays become tensors, except for a static graph, whose Executor is fed with arrays."""
+    return _leaves(batch, _tensor) if paddle.in_dynamic_mode() else batch

@@ -1,0 +1,96 @@
+"""What to load and how to batch it, from keywords or from a `paddle.io.DataLoader`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import io
+
+from resumer.errors import ConfigError
+
+
+class Arrays:
+    """A tuple of equally long arrays as a dataset, from which a whole batch is one indexing each."""
+
+    def __init__(self, arrays: Iterable[Any]) -> None:
+        self.arrays = tuple(array.numpy() if isinstance(array, paddle.Tensor) else array for array in arrays)
+        if len({len(array) for array in self.arrays}) > 1:
+            raise ConfigError(f"the arrays of a dataset must be equally long, not {[len(a) for a in self.arrays]}")
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: Any) -> tuple[Any, ...]:
+        return tuple(array[index] for array in self.arrays)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dataset: Any
+    batch_size: int
+    micro_batch_size: int | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    workers: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    sampler: Any = None  # gives indices, or whole batches of them if `sampler_batches`
+    sampler_batches: bool = False
+    prepare_worker: Callable[[int], None] | None = None
+    has_epochs: bool = True  # validation has none, and may share its dataset with training
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, io.IterableDataset) or not hasattr(type(self.dataset), "__getitem__")
+
+    def checked(self, origin: str) -> "Recipe":
+        """This recipe with its dataset in a form that can be loaded. `origin` names the dataset in messages."""
+        data = self.dataset
+        if isinstance(data, io.DataLoader):
+            return self._from_loader(data).checked(origin)
+        if type(data) is io.TensorDataset:
+            return replace(self, dataset=Arrays(data.tensors))
+        if type(data) is tuple and data and all(isinstance(a, np.ndarray | paddle.Tensor) and a.ndim for a in data):
+            return replace(self, dataset=Arrays(data))
+        if isinstance(data, Iterator) and not isinstance(data, io.IterableDataset) and not hasattr(data, "state_dict"):
+            raise ConfigError(
+                f"{origin} is a {type(data).__name__}, which cannot start again for a new epoch or a resume; "
+                "put its code into the __iter__ of a paddle.io.IterableDataset"
+            )
+        usable = isinstance(data, Iterable) if self.is_stream else _has_length(data)
+        if not usable or isinstance(data, str | bytes):
+            raise ConfigError(
+                f"{origin} must be a Dataset, an IterableDataset, a tuple of arrays or anything with len() and [], "
+                f"not {type(data).__name__}"
+            )
+        return self
+
+    def _from_loader(self, loader: Any) -> "Recipe":
+        batching = loader.batch_sampler
+        if batching is None:
+            raise ConfigError("a DataLoader needs a batch_size or a batch_sampler; for ready batches use batch_size=1")
+        recipe = replace(
+            self,
+            dataset=loader.dataset,
+            batch_size=getattr(batching, "batch_size", None) or self.batch_size,
+            drop_last=getattr(batching, "drop_last", loader.drop_last),
+            workers=loader.num_workers or self.workers,
+            collate=loader.collate_fn or self.collate,
+            prepare_worker=loader.worker_init_fn,
+        )
+        if recipe.is_stream:
+            return recipe
+        if type(batching) is io.DistributedBatchSampler:  # resumer does the sharing out itself
+            return replace(recipe, batch_size=batching.batch_size * batching.nranks, shuffle=batching.shuffle)
+        if type(batching) is not io.BatchSampler:
+            return replace(recipe, sampler=batching, sampler_batches=True)
+        sampler = batching.sampler
+        shuffles = type(sampler) is io.RandomSampler and not sampler.replacement and not sampler.generator
+        if (shuffles or type(sampler) is io.SequenceSampler) and len(sampler) == len(loader.dataset):
+            return replace(recipe, shuffle=shuffles)
+        return replace(recipe, sampler=sampler)
+
+
+def _has_length(data: Any) -> bool:
+    return getattr(type(data), "__len__", io.Dataset.__len__) is not io.Dataset.__len__

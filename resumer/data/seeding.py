@@ -1,0 +1,26 @@
+"""Randomness as a function of position. No generator state is ever saved, because none has to be."""
+
+import operator
+import random
+
+import numpy as np
+import paddle
+import xxhash
+
+
+def derive(run_seed: int, purpose: str, *position: int | str) -> int:
+    """A 63-bit seed. Part of the run format: a change would alter the draws of every run that is continued."""
+    return xxhash.xxh3_64_intdigest("/".join(map(str, (run_seed, purpose, *position))).encode()) >> 1
+
+
+def seed(value: int) -> None:
+    """Seed Paddle's, NumPy's and Python's global generators."""
+    value = operator.index(value)
+    paddle.seed(value)
+    np.random.seed(value % 2**32)
+    random.seed(value)
+
+
+def seed_for(run_seed: int, purpose: str, *position: int | str) -> None:
+    """Seed the three generators for what comes next."""
+    seed(derive(run_seed, purpose, *position))

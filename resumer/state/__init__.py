@@ -1,0 +1,1 @@
+"""Live Paddle objects to named tensors and back. The only place that touches Paddle's private attributes."""

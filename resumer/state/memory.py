@@ -1,0 +1,100 @@
+"""A tensor's bytes. On the CPU they are read and written where they lie: `.numpy()` copies at about 1 s per GB."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
+from resumer.checkpoints.manifest import ITEM_SIZES
+from resumer.checkpoints.tensor_file import Blob, numpy_dtype, raw_bytes
+
+
+def dtype_of(tensor: paddle.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("paddle.")
+
+
+def form_of(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...]]:
+    return dtype_of(tensor), tuple(tensor.shape)
+
+
+def _is_flat_on_cpu(tensor: paddle.Tensor) -> bool:
+    return tensor.place.is_cpu_place() and tensor.is_contiguous()
+
+
+def _view(tensor: paddle.Tensor) -> np.ndarray:
+    size = math.prod(tensor.shape) * ITEM_SIZES[dtype_of(tensor)]
+    if size == 0:
+        return np.empty(0, np.uint8)
+    memory: Any = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
+    memory.owner = tensor  # lives as long as any view does
+    return np.frombuffer(memory, np.uint8)
+
+
+def bytes_of(tensor: paddle.Tensor) -> np.ndarray:
+    """Flat uint8: a view on the CPU, and Paddle's own copy from any other device."""
+    return _view(tensor if _is_flat_on_cpu(tensor) else tensor.detach().contiguous().cpu())
+
+
+def blob_of(tensor: paddle.Tensor, must_be_finite: bool = False) -> Blob:
+    return Blob(*form_of(tensor), lambda: bytes_of(tensor), _is_flat_on_cpu(tensor), must_be_finite)
+
+
+def blob_if_tensor(value: object) -> Blob | None:
+    return blob_of(value) if isinstance(value, paddle.Tensor) and value.is_dense() else None  # type: ignore[attr-defined]
+
+
+def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:
+    """A new tensor on the current device, or on the CPU."""
+    if on_cpu and paddle.get_device() != "cpu":
+        return paddle.to_tensor(np.empty(tuple(shape), numpy_dtype(dtype)), place=paddle.CPUPlace())
+    with paddle.base.dygraph.guard() if not paddle.in_dynamic_mode() else paddle.no_grad():
+        return paddle.empty(list(shape), dtype)
+
+
+def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
+    """Overwrite a tensor with an array of its shape and type."""
+    if _is_flat_on_cpu(tensor):
+        _view(tensor)[:] = raw_bytes(array)
+    else:
+        tensor.set_value(array)
+
+
+def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
+    """Copy values in place, unseen by autograd."""
+    if _is_flat_on_cpu(tensor):
+        _view(tensor)[:] = bytes_of(source)
+    else:
+        tensor.set_value(source)
+
+
+def keep(tensors: Iterable[paddle.Tensor]) -> Callable[[], None]:
+    """Copy the tensors' values. Gives the call that puts them back."""
+    before = [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def put_back() -> None:
+        for tensor, values in before:
+            overwrite(tensor, values)
+
+    return put_back
+
+
+def fill(checkpoint: StoredCheckpoint, targets: Iterable[tuple[Stored, paddle.Tensor]]) -> None:
+    """Read stored tensors into live ones, with no copy in between on the CPU."""
+    direct = []
+    for stored, tensor in {id(pair[1]): pair for pair in targets}.values():  # a tied weight is read once
+        if _is_flat_on_cpu(tensor):
+            direct.append((stored, _view(tensor)))
+        else:
+            assign(tensor, checkpoint.array(stored))
+    checkpoint.read_into(direct)
+
+
+def load(checkpoint: StoredCheckpoint, stored: Stored) -> paddle.Tensor:
+    """A stored tensor as a new one."""
+    tensor = empty(stored.entry.dtype, stored.entry.shape)
+    fill(checkpoint, [(stored, tensor)])
+    return tensor

@@ -1,0 +1,161 @@
+"""An optimizer's slots, by parameter and slot name.
+
+`state_dict()` keys them by generated names (`linear_3.w_0_moment1_0`), which change when a model is built twice and
+silently swap when same-shaped layers are built in another order. So the slots are read from, and put back into, the
+tables that the optimizer itself consults.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+
+from resumer.errors import ConfigError
+from resumer.state import hyperparameters, memory
+from resumer.state.knobs import Knobs
+
+MASTER = "master"
+Slots = dict[str, dict[str, paddle.Tensor]]  # by parameter, then by slot
+
+
+def _wrappers(optimizer: Any) -> list[Any]:
+    """fleet's wrappers from the outside in, and last the optimizer that they wrap."""
+    inner = getattr(optimizer, "__dict__", {}).get("_inner_opt")
+    return [optimizer] if inner is None else [optimizer, *_wrappers(inner)]
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(_wrappers(value)[-1], Optimizer)
+
+
+def _rate_holder(optimizer: Any) -> Optimizer:
+    plain = _wrappers(optimizer)[-1]
+    return getattr(plain, "inner_optimizer", plain)
+
+
+def scheduler_of(optimizer: Any) -> LRScheduler | None:
+    rate = _rate_holder(optimizer)._learning_rate
+    return rate if isinstance(rate, LRScheduler) else None
+
+
+def set_scheduler(optimizer: Any, scheduler: LRScheduler) -> None:
+    _rate_holder(optimizer).set_lr_scheduler(scheduler)
+
+
+def rate_of(optimizer: Any) -> float:
+    holder = _rate_holder(optimizer)
+    return float(holder.learning_rate if isinstance(holder, paddle.optimizer.LBFGS) else holder.get_lr())
+
+
+def _listed(optimizer: Any) -> list[paddle.Tensor]:
+    entries = optimizer._parameter_list or []
+    groups = optimizer._param_groups if entries and isinstance(entries[0], dict) else [{"params": entries}]
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+class LiveOptimizer:
+    """One optimizer of a run, with whatever wraps it and whatever it wraps."""
+
+    def __init__(self, name: str, optimizer: Any, parameters: Mapping[str, paddle.Tensor], run: Path) -> None:
+        *wrappers, plain = _wrappers(optimizer)
+        sharding = next((wrapper for wrapper in wrappers if "_rank2params" in vars(wrapper)), None)
+        self.name, self.optimizer, self.is_wrapped, self.is_sharded = name, optimizer, bool(wrappers), bool(sharding)
+        self._stepping = sharding or plain  # the outer wrapper would only average the gradients once more
+        self._parts = {"": plain} | ({"inner.": plain.inner_optimizer} if hasattr(plain, "inner_optimizer") else {})
+        self._by_name = dict(parameters)
+        self.parameters = _listed(self._stepping) if not sharding else list(sharding._parameter_list)
+        self._shard = {id(parameter) for parameter in _listed(plain)}
+        # A copy of a model may repeat its generated names, so the optimizer's own parameters come last and win.
+        own = {id(parameter) for parameter in self.parameters}
+        self._names = {p.name: name for name, p in sorted(parameters.items(), key=lambda item: id(item[1]) in own)}
+        self._check_parameters()
+        self.knobs: dict[str, Knobs] = {
+            prefix: hyperparameters.knobs_of(part, self._by_name, run) for prefix, part in self._parts.items()
+        }
+
+    def _check_parameters(self) -> None:
+        known = {id(parameter) for parameter in self._by_name.values()}
+        if strays := [parameter for parameter in self.parameters if id(parameter) not in known]:
+            raise ConfigError(
+                f"the optimizer {self.name}".rstrip() + f" updates {len(strays)} tensors that are in no model of this "
+                f"run (the first has shape {list(strays[0].shape)}), so they would not be saved.\n"
+                "If the model was built again, build the optimizer again too; else add them with track={'name': ...}."
+            )
+        if len({parameter.name for parameter in self.parameters}) < len({id(p) for p in self.parameters}):
+            raise ConfigError("two parameters have one Paddle name (p.name), so the optimizer would mix their state")
+
+    @property
+    def kind(self) -> str:
+        """The class, and those options which decide what slots there are."""
+        kinds = []
+        for part in self._parts.values():
+            option = "(amsgrad)" if getattr(part, "_amsgrad", False) else ""
+            kinds.append(type(part).__name__ + (f"({part._n})" if isinstance(part, paddle.optimizer.ASGD) else option))
+        return " of ".join(kinds)
+
+    @property
+    def needs_closure(self) -> bool:
+        return isinstance(self._parts[""], paddle.optimizer.LBFGS)
+
+    def step(self) -> None:
+        self._stepping.step()
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Make the user's own `optimizer.step()` do nothing."""
+        self.optimizer.step = lambda *_, **__: None
+        try:
+            yield
+        finally:
+            del self.optimizer.step
+
+    def slots(self) -> Slots:
+        found: Slots = {}
+        for prefix, part in self._parts.items():
+            owners = dict(self._names)
+            for name, master in getattr(part, "_master_weights", {}).items():
+                owners[master.name] = self._names[name]  # a master weight owns its parameter's slots
+                found.setdefault(self._names[name], {})[prefix + MASTER] = master
+            for slot, by_owner in part._accumulators.items():
+                plain_slot = slot.removeprefix(f"{part._name}_") if part._name else slot
+                for owner, tensor in by_owner.items():
+                    found.setdefault(owners[owner], {})[prefix + plain_slot] = tensor
+        return found
+
+    def takes(self, parameter: str) -> bool:
+        """Whether this process keeps the slots of a parameter: those of its shard, or else of any that exists."""
+        if not self.is_sharded or parameter not in self._by_name:
+            return parameter in self._by_name
+        return id(self._by_name[parameter]) in self._shard
+
+    def new_slot(self, slot: str, dtype: str, shape: tuple[int, ...]) -> paddle.Tensor:
+        """An empty tensor for a slot. Adam keeps its beta powers on the CPU on any device."""
+        is_adam = isinstance(_rate_holder(self.optimizer), paddle.optimizer.Adam | paddle.optimizer.AdamW)
+        return memory.empty(dtype, shape, on_cpu=is_adam and slot.endswith("_pow_acc"))
+
+    def attach(self, slots: Slots) -> None:
+        """Make these the optimizer's only slots."""
+        for prefix, part in self._parts.items():
+            _forget_slots(part)
+            for name, by_slot in slots.items():
+                own = {s.removeprefix(prefix): t for s, t in by_slot.items() if s.startswith("inner.") == bool(prefix)}
+                owner = self._by_name[name].name
+                for slot in sorted(own, key=lambda slot: slot != MASTER):
+                    own[slot].name = paddle.utils.unique_name.generate(f"{owner}_{slot}")
+                    if slot == MASTER:
+                        part._master_weights[owner], owner = own[slot], own[slot].name
+                    else:
+                        part._accumulators[f"{part._name}_{slot}" if part._name else slot][owner] = own[slot]
+
+
+def _forget_slots(optimizer: Optimizer) -> None:
+    for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
+        getattr(optimizer, table, {}).clear()
+    if optimizer._use_multi_tensor:  # these lists hold the old slots, and are filled again when found empty
+        for attribute, lists in vars(optimizer).items():
+            if attribute.endswith("_dict") and isinstance(lists, dict) and "FP32_DenseTensor" in lists:
+                lists.update({key: [[] for _ in groups] for key, groups in lists.items() if groups is not None})

@@ -1,0 +1,104 @@
+"""The persistable variables of a static Program.
+
+A Program has only generated names, and building it again in one process moves their counters on (`fc_0` becomes
+`fc_2`). Counting each kind of layer from zero again gives names that hold from build to build.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
+from resumer.checkpoints.tensor_file import Blob
+from resumer.errors import ConfigError
+
+_GENERATED = re.compile(r"(.+?)_(\d+)(\..+)?")
+_RATE = re.compile(r"learning_rate_\d+")
+
+
+class LiveProgram:
+    def __init__(self, program: Any) -> None:
+        if not isinstance(program, paddle.static.Program):
+            raise ConfigError(f"program must be a paddle.static.Program, not {type(program).__name__}")
+        self.scheduler = getattr(program, "lr_scheduler", None)
+        persistable = [value for value in program.list_vars() if value.persistable and value.has_name]
+        variables = {value.name: value for value in persistable if not _RATE.fullmatch(value.name)}  # a setting
+        scope = paddle.static.global_scope()
+        if missing := [name for name in variables if scope.find_var(name) is None]:
+            raise ConfigError(f"{missing[0]} has no value yet: run the startup program before the Supervisor")
+        parameters = [n for n, value in variables.items() if value.get_defining_op().name() == "builtin.parameter"]
+        names = _structural_names(list(variables), parameters)
+        self._tensors = {names[name]: scope.find_var(name).get_tensor() for name in variables}
+        self._forms = {names[n]: (_dtype(value), tuple(value.shape)) for n, value in variables.items()}
+        trained = [names[name] for name in parameters if not variables[name].stop_gradient]
+        self._smallest = min(trained, key=lambda name: math.prod(self._forms[name][1]), default=None)
+        self._rates = [scope.find_var(value.name).get_tensor() for value in persistable if value.name not in variables]
+
+    def forms(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {name: form for name, form in self._forms.items() if name.startswith("model/")}
+
+    @property
+    def optimizer_kind(self) -> str:
+        slots = sorted({name.rpartition("/")[2] for name in self._tensors if name.startswith("optimizer/")})
+        return f"static, with {', '.join(slots) or 'no slots'}"
+
+    def rate(self) -> float | None:
+        if self.scheduler is not None:
+            return float(self.scheduler())
+        return np.array(self._rates[0]).item() if self._rates else None
+
+    def blobs(self) -> dict[str, Blob]:
+        return {name: Blob.of(np.array(tensor), self._forms[name][0], True) for name, tensor in self._tensors.items()}
+
+    def smallest_weight(self) -> bytes:
+        return np.array(self._tensors[self._smallest]).tobytes() if self._smallest else b""
+
+    def keep(self) -> Callable[[], None]:
+        """Copy all values. Gives the call that puts them back."""
+        before = {name: np.array(tensor) for name, tensor in self._tensors.items()}
+
+        def put_back() -> None:
+            for name, array in before.items():
+                self.assign(name, array)
+
+        return put_back
+
+    def assign(self, name: str, array: np.ndarray) -> None:
+        self._tensors[name].set(array, self._tensors[name]._place())
+
+    def restore(
+        self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str], slots: bool
+    ) -> None:
+        for name in self._tensors.keys() & stored.keys():
+            section, owner, *_ = name.split("/")
+            if owner not in fresh and (slots or section == "model"):
+                self.assign(name, checkpoint.array(stored[name]))
+
+
+def _dtype(value: Any) -> str:
+    return value.dtype.name.lower()
+
+
+def _structural_names(variables: list[str], parameters: list[str]) -> dict[str, str]:
+    longest_first = sorted(parameters, key=len, reverse=True)
+    owners = {
+        name: owner
+        for name in set(variables) - set(parameters)
+        if (owner := next((p for p in longest_first if name.startswith(p + "_")), None))
+    }
+    own = {name: _GENERATED.fullmatch(name) for name in variables if name not in owners}
+    counters: dict[str, set[int]] = {}
+    for found in filter(None, own.values()):
+        counters.setdefault(found[1], set()).add(int(found[2]))
+    plain = {
+        name: f"{found[1]}_{sorted(counters[found[1]]).index(int(found[2]))}{found[3] or ''}" if found else name
+        for name, found in own.items()
+    }
+    slots = {name: re.sub(r"_\d+(?=_|$)", "", name.removeprefix(owner + "_")) for name, owner in owners.items()}
+    return {name: f"model/{plain[name]}" for name in own} | {
+        name: f"optimizer/{plain[owner]}/{slots[name]}" for name, owner in owners.items()
+    }
