@@ -1,0 +1,1 @@
+"""Optimizers and schedules from settings, and the update that they make."""

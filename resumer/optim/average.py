@@ -1,0 +1,63 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import paddle
+
+from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
+from resumer.checkpoints.tensor_file import Blob
+from resumer.state import memory
+from resumer.state.layers import Layers
+
+
+class Average:
+    """Averages the models' parameters. Batch-norm statistics are averages already, and stay as they are."""
+
+    def __init__(self, layers: Layers, decay: float) -> None:
+        self._decay, self.count = decay, 0
+        tensors = {name.removeprefix("model/"): t for name, t in layers.tensors().items() if name.startswith("model/")}
+        self._weights = {
+            name: parameter
+            for name, parameter in layers.parameters().items()
+            if name in tensors and parameter.is_floating_point() and not name.endswith(("._mean", "._variance"))
+        }
+        own = {id(parameter): name for name, parameter in self._weights.items()}
+        self._keys = {key: own[id(tensor)] for key, tensor in tensors.items() if id(tensor) in own}  # tied ones twice
+        self._shadows: dict[str, paddle.Tensor] = {}
+
+    def reset(self) -> None:
+        """Begin at the present weights."""
+        self._shadows, self.count = {name: _widened(p).clone() for name, p in self._weights.items()}, 0
+
+    @paddle.no_grad()
+    def update(self) -> None:
+        # A short memory at first, or the average would hold mostly the random start for thousands of steps.
+        decay = min(self._decay, (1 + self.count) / (10 + self.count))
+        self.count += 1
+        for name, shadow in self._shadows.items():
+            shadow.add_((_widened(self._weights[name]) - shadow).scale_(1 - decay))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A context in which the models hold the average."""
+        put_back = memory.keep(self._weights.values())
+        try:
+            for name, shadow in self._shadows.items():
+                memory.overwrite(self._weights[name], shadow.astype(self._weights[name].dtype))
+            yield
+        finally:
+            put_back()
+
+    def blobs(self) -> dict[str, Blob]:
+        return {f"ema/{key}": memory.blob_of(self._shadows[name], True) for key, name in self._keys.items()}
+
+    def restore(self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str]) -> None:
+        """Call it after the weights are restored: what the checkpoint has no average of begins at them."""
+        self.reset()
+        kept = [name for name in self._shadows if f"ema/{name}" in stored and name not in fresh]
+        memory.fill(checkpoint, [(stored[f"ema/{name}"], self._shadows[name]) for name in kept])
+
+
+def _widened(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor.detach().astype("float32") if tensor.dtype in (paddle.float16, paddle.bfloat16) else tensor.detach()

@@ -1,0 +1,67 @@
+"""tensorboardX's summaries, written synchronously.
+
+Its own writer has a queue that `flush()` does not drain, and a thread that a write error kills. Here an event is in
+the file when the call returns, so a checkpoint can mark exactly where its step ends.
+"""
+
+import struct
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorboardX import FileWriter, SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
+
+
+def record(event: Event) -> bytes:
+    """An event as a record of an event file."""
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
+
+
+def opening() -> bytes:
+    """The first record of every event file."""
+    return record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def scalars(step: int, values: Mapping[str, float]) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    for tag, value in values.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return record(event)
+
+
+class _Sink(FileWriter):
+    def __init__(self, folder: str, write: Callable[[bytes], None], step: Callable[[], int]) -> None:
+        self._folder, self._write, self._step, self._default_metadata = folder, write, step, {}  # type: ignore[var-annotated]
+
+    def get_logdir(self) -> str:
+        return self._folder
+
+    def add_event(self, event: Event, step: int | None = None, walltime: float | None = None) -> None:
+        step = self._default_metadata.get("global_step") if step is None else step
+        event.step, event.wall_time = self._step() if step is None else int(step), walltime or time.time()
+        self._write(record(event))
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    close = flush
+
+
+class Writer(SummaryWriter):
+    """tensorboardX's `add_*` calls. The step defaults to the run's."""
+
+    def __init__(self, folder: str, write: Callable[[bytes], None], step: Callable[[], int]) -> None:
+        self._sink = _Sink(folder, write, step)
+        super().__init__(folder)
+
+    def _get_file_writer(self) -> FileWriter:
+        return self._sink
+
+    def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """As `main_tag/tag` in this file. tensorboardX would open a run for each, which no resume could trim."""
+        for tag, value in tag_scalar_dict.items():
+            self.add_scalar(f"{main_tag}/{tag}", value, *args, **kwargs)
