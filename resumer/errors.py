@@ -31,3 +31,7 @@ class StorageError(ResumerError):
 
 class NotFiniteError(ResumerError):
     """A loss or a gradient was NaN or infinite, and `guard.on_nan` did not get past it."""
+
+
+class ConfigWarning(UserWarning):
+    """A config that loads, but may not say what was meant."""

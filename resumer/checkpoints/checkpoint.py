@@ -91,7 +91,9 @@ class StoredCheckpoint:
 
     def read_into(self, targets: list[tuple[Stored, np.ndarray]]) -> None:
         """Fill each flat uint8 array with its tensor's bytes."""
-        jobs = [(at.file, at.entry.offset + cut.start, raw[cut]) for at, raw in targets for cut in threads.pieces(len(raw))]
+        jobs = [
+            (at.file, at.entry.offset + cut.start, raw[cut]) for at, raw in targets for cut in threads.pieces(len(raw))
+        ]
         threads.spread(self._read_pieces, jobs, sum(len(raw) for _, raw in targets))
 
     def _read_pieces(self, jobs: Iterator[tuple[str, int, np.ndarray]]) -> None:

@@ -66,8 +66,8 @@ class Progress:
     ended_for_good: bool = False
     owed: tuple[str, ...] = ()  # what still belongs to this step, as a stop cut it short
     validated_at: int | None = None
-    scores: Scores = Scores()  # noqa: RUF009 (frozen)
-    horizon: Horizon = Horizon()  # noqa: RUF009 (frozen)
+    scores: Scores = Scores()
+    horizon: Horizon = Horizon()
     edited_at: tuple[int, ...] = ()
     milestones: tuple[int, ...] = ()  # saved for a `keep_every` in epochs or time
     passed_over: tuple[PassedOver, ...] = ()

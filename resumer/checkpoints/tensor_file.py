@@ -40,8 +40,8 @@ class Blob:
     must_be_finite: bool = False
 
     @classmethod
-    def of(cls, array: np.ndarray, dtype: str | None = None) -> "Blob":
-        return cls(dtype or array.dtype.name, array.shape, lambda: raw_bytes(array))
+    def of(cls, array: np.ndarray, dtype: str | None = None, must_be_finite: bool = False) -> "Blob":
+        return cls(dtype or array.dtype.name, array.shape, lambda: raw_bytes(array), True, must_be_finite)
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from resumer.errors import ConfigError
+from resumer.errors import ConfigError, ConfigWarning
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -97,7 +97,7 @@ class Document:
             dotted = _join(key, name)
             if name in own:
                 message = f"{self.name}: {dotted} is set on line {self.lines[dotted]} and line {line}; the last wins"
-                warnings.warn(message, stacklevel=1)
+                warnings.warn(message, ConfigWarning, stacklevel=1)
             self.lines[dotted] = line
             own[name] = self._convert(value, dotted, depth + 1)
         return inherited | own

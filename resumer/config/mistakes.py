@@ -37,7 +37,9 @@ def section_of(annotation: Any) -> type[BaseModel] | None:
 
 
 def _keys(model: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
-    return {info.alias or name: section_of(info.annotation) for name, info in model.model_fields.items()} if model else {}
+    return (
+        {info.alias or name: section_of(info.annotation) for name, info in model.model_fields.items()} if model else {}
+    )
 
 
 def _word(error: Any) -> str:

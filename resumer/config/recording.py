@@ -90,4 +90,6 @@ def edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
             return str(a).lower() == str(b).lower()
         return a == b or (a != a and b != b)
 
-    return [Edit(key, old.get(key), new.get(key)) for key in {**new, **old} if not same(key, old.get(key), new.get(key))]
+    return [
+        Edit(key, old.get(key), new.get(key)) for key in {**new, **old} if not same(key, old.get(key), new.get(key))
+    ]

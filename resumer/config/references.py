@@ -44,7 +44,9 @@ def with_references(config: dict[str, Any], change: Callable[[str], str]) -> dic
             return [visit(item) for item in value]
         return change(value) if isinstance(value, str) else value
 
-    return config | {key: visit(config[key]) for key in config.keys() & {"trainer", "optimizer", "scheduler", "callbacks"}}
+    return config | {
+        key: visit(config[key]) for key in config.keys() & {"trainer", "optimizer", "scheduler", "callbacks"}
+    }
 
 
 def resolve(reference: str, mistake: Callable[[str], ConfigError]) -> Any:

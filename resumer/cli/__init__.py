@@ -1,0 +1,53 @@
+"""Arguments in, text out. One module a command, imported only when that command is asked for."""
+
+import importlib
+import sys
+import warnings
+from typing import Any
+
+import click
+
+import resumer
+from resumer.errors import ConfigWarning, ResumerError
+
+_COMMANDS = ("train", "new", "rewind")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"resumer.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """resumer's own errors are short messages. Any other is the user's, and keeps its traceback."""
+        try:
+            return super().invoke(ctx)
+        except ResumerError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(resumer.__version__, prog_name="resumer")
+def resumer_command() -> None:
+    """Stop it any time, any way. Run the same command again. Get the same model, bit for bit.
+
+    \b
+    Example:
+      resumer new demo && resumer train demo/config.yaml
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a path or a metric may be beyond the locale
+            stream.reconfigure(errors="backslashreplace")
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, category, *where: (  # type: ignore[misc]
+        f"warning: {message}\n" if category is ConfigWarning else usual(message, category, *where)
+    )
+    resumer_command(prog_name="resumer")

@@ -1,0 +1,1 @@
+"""The Supervisor's collaborators. Each does one of the things that it decides on."""

@@ -1,0 +1,258 @@
+"""A run from entering to leaving, and the boundary between two steps, where all saving and stopping happens."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+from resumer.checkpoints import lock
+from resumer.checkpoints.checkpoint import StoredCheckpoint
+from resumer.config.recording import redacted
+from resumer.data import seeding
+from resumer.data.batches import Batch
+from resumer.errors import ConfigError, ResumerError
+from resumer.run import resuming, startup
+from resumer.run.agreement import Word, agree
+from resumer.run.checkpointing import Checkpointing
+from resumer.run.state import RunState
+from resumer.run.stepping import Stepping
+from resumer.run.stops import Stops, outranking
+from resumer.run.tenancy import Tenancy
+from resumer.run.witness import Witness
+from resumer.summaries.means import floats
+
+Status = Literal["ready", "running", "finished", "stopped", "failed"]
+
+
+class Phase(Enum):
+    ENTERED = auto()  # no boundary yet
+    STEPPED = auto()  # a step is counted, and its boundary is still to come
+    IN_STEP = auto()  # past a boundary: the loop may be changing anything
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the Trainer adds to a plain loop."""
+
+    plan: resuming.Planner
+    restored: Callable[[], None]  # after a rollback
+    settle: Callable[[], None]  # does what the step still owes
+
+
+class Lifecycle:
+    def __init__(self, state: RunState, host: Host | None) -> None:
+        self.state, self._host, self._plan = state, host, host.plan if host else None
+        self.stepping, self.checkpointing, self._tenancy = Stepping(state), Checkpointing(state), Tenancy(state)
+        self.stops = Stops(state.folder, state.config.train.time_limit, state.ranks.is_chief)
+        self.status: Status = "ready"
+        self.phase = Phase.ENTERED
+        self.resumed_from: StoredCheckpoint | None = None
+        self.agreed_stop: str | None = None
+        self.finish_requested = False
+        self.unagreed_validation: dict[str, float] = {}
+        self._witness: Witness | None = None
+        self._had_finished = False
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Lock and restore; on the way out, make the state durable if it is whole, and let everything go."""
+        state = self.state
+        with self.stops.listening(), ExitStack() as stack:
+            stack.callback(state.console.close)
+            state.ranks.by_chief(lambda: self._move_in(stack))
+            for release in (state.curves.close, state.feeds.close, state.schedules.leave, state.live.leave):
+                stack.callback(release)
+            stack.callback(lambda: self.checkpointing.saver.close(abandon=self.stops.forced))
+            try:
+                self._start()
+                yield
+                self._leave_cleanly()
+            except BaseException as error:
+                self._leave_on(error)
+                raise
+        self.stops.raise_deferred()
+
+    def _move_in(self, stack: ExitStack) -> None:
+        stack.enter_context(lock.holding(self.state.folder))
+        self._tenancy.announce()
+        stack.callback(lambda: self._tenancy.leave(self.status))  # type: ignore[arg-type]
+
+    def _start(self) -> None:
+        state = self.state
+        self.resumed_from = startup.start(state, self._tenancy, self._plan)
+        self._had_finished = state.progress.finished and state.at_end
+        if self.resumed_from:
+            self.checkpointing.note_saved()
+        else:  # a rollback needs somewhere to go
+            self.checkpointing.requested = state.config.guard.on_nan == "rollback"
+        self._witness = None if self._host else Witness(state.live)
+        self.stepping.restart_cadence()
+        self.status = "running"
+        self.seed()
+
+    def seed(self) -> None:
+        seeding.seed_for(self.state.config.seed, "step", self.state.progress.step)
+
+    def pending_stop(self) -> str | None:
+        """Why this rank would stop. Also shows the outside that the run is alive."""
+        seconds = self.stepping.seconds
+        if self._tenancy.beat_due(seconds):
+            self._tenancy.beat(seconds, self.stepping.standing().total)
+        if self.state.logbook.wants_drawing(seconds):
+            self.state.logbook.draw(self.stepping.standing())
+        return self.stops.pending(seconds)
+
+    def boundary(self) -> bool:
+        """Do what is due between two steps, unless a step is under way. Says whether the loop must end."""
+        if self.status != "running" or self.phase is Phase.IN_STEP:
+            return self.status != "running"
+        state = self.state
+        state.schedules.check_untouched()
+        self.stepping.check_values()
+        save = self._agree()
+        if self.stepping.guard.rollback_due:
+            self._roll_back()
+        if self._host and state.at_end and not self.agreed_stop:
+            self._host.settle()  # the ranks may only now have heard that this step is the last
+        state.progress.finished = state.at_end and not state.progress.owed
+        if state.progress.finished or self.agreed_stop:
+            self._conclude()
+            self.stops.raise_deferred()
+            return True
+        self.checkpointing.at_boundary(self.stepping.cadence, save)
+        self.phase = Phase.IN_STEP
+        if self._witness:
+            self._witness.note()
+        self.stepping.begin()
+        return False
+
+    def _agree(self) -> bool:
+        """Settle what holds for all ranks. Says whether any of them wants a save."""
+        state, step, stop = self.state, self.stepping.unlogged, self.pending_stop()
+        save = self.checkpointing.saver.retry_due() or self.checkpointing.requested
+        if state.ranks.size > 1:
+            metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
+            own = Word(
+                stop, self.finish_requested, save, self.stepping.seconds, metrics, samples, self.unagreed_validation
+            )
+            word, self.unagreed_validation = agree(state.ranks, own), {}
+            self.stepping.log(word.metrics)
+            self.stepping.chiefs_seconds, stop = word.seconds, word.stop
+            state.progress.ended_for_good |= word.finish
+            save = state.take_score(word.validation) is not None or word.save
+        self.agreed_stop = outranking(self.agreed_stop, stop)
+        self.stops.request(self.agreed_stop)
+        return save
+
+    def _roll_back(self) -> None:
+        self.checkpointing.saver.join()
+        startup.roll_back(self.state, self._plan)
+        self.checkpointing.note_saved()
+        self.stepping.restart_cadence()
+        self.finish_requested = False
+        if self._host:
+            self._host.restored()
+
+    def save(self) -> None:
+        state = self.state
+        is_whole = self.phase is not Phase.IN_STEP and not state.progress.owed and not self.stepping.guard.rollback_due
+        if self.status == "running" and is_whole and not state.validating and state.ranks.size == 1:
+            self.checkpointing.save_now()
+        else:  # other ranks hear of it at the boundary
+            self.checkpointing.requested = True
+
+    def finish(self) -> None:
+        self.finish_requested = True
+        if self.state.ranks.size == 1:
+            self.state.progress.ended_for_good = True
+
+    def take(self, name: str) -> Batch:
+        """The next batch of a stream. If it cannot be loaded and the step has not begun, that is saved first."""
+        try:
+            return self.state.feeds.take(name)
+        except Exception:
+            if self._step_can_be_undone():
+                self.state.feeds.put_back()
+                self.save_before_failing()
+            raise
+
+    def save_before_failing(self) -> None:
+        """The state is whole, and an error is on its way. One rank alone cannot save."""
+        if self.state.ranks.size == 1:
+            self.state.progress.finished = False
+            try:
+                self.checkpointing.save_last(self.stepping.cadence)
+            except ResumerError as error:  # the first error is the one to raise
+                self.state.console.warn(str(error))
+
+    def _step_can_be_undone(self) -> bool:
+        return not self.state.updater.backward_passes and (self._witness is None or self._witness.saw_no_change)
+
+    def _conclude(self) -> None:
+        state = self.state
+        state.console.hide_bar()
+        self.checkpointing.save_last(self.stepping.cadence)
+        self.status = "finished" if state.progress.finished else "stopped"
+        self.stops.deferring = False
+        state.feeds.close()
+        state.console.say(self._farewell())
+        if self.status == "stopped" or self._had_finished:
+            state.curves.close()  # no checkpoint will cover what is logged from here on
+
+    def _farewell(self) -> str:
+        state, progress = self.state, self.state.progress
+        if not progress.finished:
+            self._tenancy.detail = self.agreed_stop or ""
+            saved = " and saved" * bool(progress.step)
+            return (
+                f"stopped at step {progress.step} ({self.agreed_stop}){saved}; run the same command again to continue"
+            )
+        best, patience = progress.scores.best, state.config.validate.patience
+        verb = "has already finished" if self._had_finished else "finished"
+        text = f"{state.folder.shown} {verb} at step {progress.step}"
+        if patience and progress.scores.since_best >= patience:
+            text += f", after {patience} validations without a better score"
+        return text + (f"; best {progress.scores.monitor} {best.value:.4g} at step {best.step}" if best else "")
+
+    def _leave_cleanly(self) -> None:
+        state = self.state
+        if self.status == "finished" and not self._had_finished:
+            self.checkpointing.save_last(self.stepping.cadence)  # what followed the loop may have changed `state`
+        if self.status != "running":
+            return
+        self.stops.request("the loop was left")
+        self.stepping.guard.abandon_step()
+        if self.phase is Phase.IN_STEP and not all(state.ranks.exchange(self._step_can_be_undone())):
+            self.checkpointing.wait()
+            self.status, self._tenancy.detail = "stopped", "left in the middle of a step"
+            state.console.warn(
+                f"the loop was left in the middle of step {state.progress.step + 1}, so the last checkpoint stands; "
+                "to have it saved, break after sv.step() or call sv.request_stop()"
+            )
+            return
+        state.feeds.put_back()
+        self.phase = Phase.STEPPED
+        self.boundary()
+
+    def _leave_on(self, error: BaseException) -> None:
+        self.stepping.guard.abandon_step()
+        self.state.console.hide_bar()
+        if self.status in ("finished", "stopped"):
+            return
+        if isinstance(error, KeyboardInterrupt):
+            self.status, self._tenancy.detail = "stopped", "left at once, without saving"
+            self.state.console.say("left at once; the same command continues from the last checkpoint")
+        else:
+            self.status = "failed"
+            self._tenancy.detail = redacted(f"{type(error).__name__}: {error}".splitlines()[0])[:500]
+            self.state.console.note(f"failed at step {self.state.progress.step}: {self._tenancy.detail}")
+
+    def check_entered(self, call: str) -> None:
+        if self.status == "ready":
+            raise ConfigError(f"sv.{call}() belongs inside `with Supervisor(...) as sv:`")
+
+    def check_running(self, call: str) -> None:
+        self.check_entered(call)
+        if self.status != "running":
+            raise ConfigError(f"sv.{call}() was called after the run has {self.status}")

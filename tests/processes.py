@@ -1,0 +1,72 @@
+"""Real processes for tests. Each leads a process group of its own, so a test signals only what it started."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+# A server that has loaded Paddle forks each child, which saves two seconds a process.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["resumer.trainer", "tests.toy"])
+
+
+def _enter(function, args, kwargs):
+    os.setpgid(0, 0)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        function(*args, **kwargs)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def start(function, *args, **kwargs):
+    """Call a module-level function in a new process."""
+    process = _CONTEXT.Process(target=_enter, args=(function, args, kwargs))
+    process.start()
+    return process
+
+
+def exit_code(process, timeout=120):
+    process.join(timeout)
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError("the process did not end")
+    return process.exitcode
+
+
+def call(function, *args, **kwargs):
+    """The exit code of `function` in a new process: negative for a signal."""
+    return exit_code(start(function, *args, **kwargs))
+
+
+def command(*args):
+    return [sys.executable, "-m", "resumer", *map(str, args)]
+
+
+def cli(*args, timeout=180, **options):
+    """Run the real command to its end."""
+    return subprocess.run(
+        command(*args), capture_output=True, encoding="utf-8", timeout=timeout, start_new_session=True, **options
+    )
+
+
+def wait_for(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(process):
+    """For a psutil.Process. An orphan stays a zombie where nothing reaps it."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
