@@ -10,7 +10,7 @@ import click
 import resumer
 from resumer.errors import ConfigWarning, ResumerError
 
-_COMMANDS = ("train", "new", "rewind")
+_COMMANDS = ("train", "new", "status", "stop", "rewind", "check", "verify", "inspect", "diff", "plot", "export")
 
 
 class _Commands(click.Group):

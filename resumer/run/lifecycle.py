@@ -15,6 +15,7 @@ from resumer.errors import ConfigError, ResumerError
 from resumer.run import resuming, startup
 from resumer.run.agreement import Word, agree
 from resumer.run.checkpointing import Checkpointing
+from resumer.run.mirroring import Mirroring
 from resumer.run.state import RunState
 from resumer.run.stepping import Stepping
 from resumer.run.stops import Stops, outranking
@@ -44,6 +45,8 @@ class Lifecycle:
     def __init__(self, state: RunState, host: Host | None) -> None:
         self.state, self._host, self._plan = state, host, host.plan if host else None
         self.stepping, self.checkpointing, self._tenancy = Stepping(state), Checkpointing(state), Tenancy(state)
+        self._mirroring = Mirroring(state)
+        self.checkpointing.saver.on_commit = self._mirroring.committed
         self.stops = Stops(state.folder, state.config.train.time_limit, state.ranks.is_chief)
         self.status: Status = "ready"
         self.phase = Phase.ENTERED
@@ -63,6 +66,7 @@ class Lifecycle:
             state.ranks.by_chief(lambda: self._move_in(stack))
             for release in (state.curves.close, state.feeds.close, state.schedules.leave, state.live.leave):
                 stack.callback(release)
+            stack.callback(lambda: self._mirroring.close(abandon=self.stops.forced))
             stack.callback(lambda: self.checkpointing.saver.close(abandon=self.stops.forced))
             try:
                 self._start()
@@ -80,7 +84,8 @@ class Lifecycle:
 
     def _start(self) -> None:
         state = self.state
-        self.resumed_from = startup.start(state, self._tenancy, self._plan)
+        self.resumed_from = startup.start(state, self._tenancy, self._mirroring, self._plan)
+        self._mirroring.settled()
         self._had_finished = state.progress.finished and state.at_end
         if self.resumed_from:
             self.checkpointing.note_saved()
@@ -148,6 +153,7 @@ class Lifecycle:
     def _roll_back(self) -> None:
         self.checkpointing.saver.join()
         startup.roll_back(self.state, self._plan)
+        self._mirroring.settled()
         self.checkpointing.note_saved()
         self.stepping.restart_cadence()
         self.finish_requested = False

@@ -1,8 +1,10 @@
 """Brings a run to where its latest usable checkpoint stands, and says what has changed since."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from resumer.checkpoints import fit, history, rewinding, search
@@ -12,6 +14,7 @@ from resumer.checkpoints.progress import Horizon, Scores
 from resumer.config import recording
 from resumer.config.recording import Edit
 from resumer.run import environment
+from resumer.run.mirroring import Mirroring
 from resumer.run.state import RunState
 
 _LENGTH_KEYS = {"train.steps", "train.epochs", "train.batch_size", "train.drop_last"}
@@ -31,15 +34,16 @@ class Changes:
         return any(edit.steers_training for edit in self.edits)
 
 
-def choose(state: RunState) -> search.Choice:
-    """The chief searches; every rank gets its choice."""
-    expectation = state.live.expectation()
+def choose(state: RunState, mirroring: Mirroring | None) -> search.Choice:
+    """The chief searches the run folder, and the mirror if one is given; every rank gets its choice."""
+    folder, expectation = state.folder, state.live.expectation()
+
+    def among(candidates: Iterable[tuple[int, Path]]) -> search.Choice:
+        differences = partial(fit.differences, live=expectation)
+        return search.choose(folder, candidates, differences, state.config.resume.reinit)
 
     def run_search() -> search.Choice:
-        candidates = reversed(state.folder.steps().items())
-        return search.choose(
-            state.folder, candidates, lambda found: fit.differences(found, expectation), state.config.resume.reinit
-        )
+        return mirroring.choose(among) if mirroring else among(reversed(folder.steps().items()))
 
     return state.ranks.by_chief(run_search)
 

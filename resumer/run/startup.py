@@ -6,16 +6,19 @@ from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.checkpoints.progress import PassedOver
 from resumer.errors import CheckpointError
 from resumer.run import environment, resuming
+from resumer.run.mirroring import Mirroring
 from resumer.run.state import RunState
 from resumer.run.tenancy import Tenancy
 
 _SUMMARY_LINES = 300
 
 
-def start(state: RunState, tenancy: Tenancy, plan: resuming.Planner | None) -> StoredCheckpoint | None:
+def start(
+    state: RunState, tenancy: Tenancy, mirroring: Mirroring, plan: resuming.Planner | None
+) -> StoredCheckpoint | None:
     """Resume, initialise or begin afresh. Gives the checkpoint that was resumed."""
     state.check_user_values()
-    choice = resuming.choose(state)
+    choice = resuming.choose(state, mirroring)
     checkpoint = choice.checkpoint
     changes = resuming.resume(state, checkpoint, choice.fresh, plan) if checkpoint else _begin(state, plan)
 
@@ -67,7 +70,7 @@ def _passes(state: RunState, keep_later: bool) -> tuple[PassedOver, ...]:
 
 def roll_back(state: RunState, plan: resuming.Planner | None) -> None:
     """Return to the last good checkpoint, as a new start would."""
-    choice, passes = resuming.choose(state), state.progress.passed_over
+    choice, passes = resuming.choose(state, None), state.progress.passed_over
     checkpoint = choice.checkpoint
     if checkpoint is None:
         raise CheckpointError(f"{state.folder.shown} has no checkpoint to roll back to")
