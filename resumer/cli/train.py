@@ -1,33 +1,115 @@
 """resumer train"""
 
+import os
 import signal
 import sys
+import warnings
+from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import click
 
 from resumer.cli import configuring
+from resumer.cli.launching import child, policy
+from resumer.cli.launching.post import Post
+from resumer.config.intervals import Interval
+from resumer.config.schema import Config
+from resumer.errors import ConfigError, ConfigWarning
 from resumer.ranks.lifetime import STOP_SIGNALS
 
-STOPPED = 75
+
+def _duration(_: click.Context, __: click.Parameter, text: str | None) -> Interval | None:
+    if text is None:
+        return None
+    for spelling in (text, f"{text} s"):
+        try:
+            interval = Interval.parse(spelling)
+        except ValueError:
+            continue
+        if interval.unit == "seconds" and interval.amount:
+            return interval
+    raise click.BadParameter(f"{text!r} is not a time above zero; write it like 90, 30s, 10min or 1h")
 
 
 @click.command("train", cls=configuring.TakesOverrides)
 @configuring.config_arguments
-def command(config: str | None, config_option: str | None, overrides: tuple[str, ...]) -> None:
+@click.option(
+    "--nproc", type=click.IntRange(min=1), default=1, metavar="N", help="Train in N processes, data-parallel."
+)
+@click.option("--restarts", type=click.IntRange(min=0), metavar="N", help="Start again after a crash, up to N times.")
+@click.option(
+    "--hang-timeout",
+    callback=_duration,
+    metavar="T",
+    help="After this long without progress (90, 30s, 10min), dump all stacks and start again: "
+    f"{policy.RESTARTS_FOR_HANGS} times, unless --restarts says otherwise.",
+)
+def command(
+    config: str | None,
+    config_option: str | None,
+    overrides: tuple[str, ...],
+    nproc: int,
+    restarts: int | None,
+    hang_timeout: Interval | None,
+) -> None:
     """Start the run that CONFIG describes, or continue it.
 
     \b
-    Example:
+    Examples:
       resumer train configs/digits.yaml -o train.epochs=20 optimizer.learning_rate=3e-4
+      resumer train configs/digits.yaml --nproc 2 --restarts 5 --hang-timeout 10min
     """
     _leave_on_signals()
-    settings = configuring.checked_config(configuring.config_path(config, config_option), overrides)
+    path = configuring.config_path(config, config_option)
     try:
-        result = configuring.trainer_class(settings, _leave_on_signals)(settings).run()
+        if post := Post.take_from_environment():
+            exit_code = _train_as_child(post, path, overrides)
+        elif nproc > 1 or restarts or hang_timeout:
+            exit_code = _launch(path, overrides, nproc, restarts, hang_timeout)
+        else:
+            exit_code = _train(configuring.checked_config(path, overrides))
     finally:
         _ignore_signals()
-    sys.exit(0 if result.status == "finished" else STOPPED)
+    sys.exit(exit_code)
+
+
+def _train(settings: Config, *callbacks: Any) -> int:
+    trainer = configuring.trainer_class(settings, _leave_on_signals)(settings)
+    trainer._made._given_callbacks.extend(callbacks)  # a subclass's __init__ need not take any
+    return 0 if trainer.run().status == "finished" else policy.STOPPED
+
+
+def _train_as_child(post: Post, path: str, overrides: Sequence[str]) -> int:
+    with child.answering_to(post):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConfigWarning)  # the launcher has shown them
+            settings = configuring.checked_config(path, overrides)
+        return _train(settings, child.Launched(post))
+
+
+def _launch(path: str, overrides: Sequence[str], ranks: int, restarts: int | None, timeout: Interval | None) -> int:
+    from resumer.checkpoints.folder import RunFolder
+    from resumer.cli.launching.launcher import Launch, Launcher
+
+    if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+        raise ConfigError(
+            "--nproc, --restarts and --hang-timeout start processes of their own, but this one is already a rank "
+            "(PADDLE_TRAINERS_NUM is set).\nUse either them or paddle.distributed.launch."
+        )
+    settings = configuring.checked_config(path, overrides)
+    if not os.path.isfile(path):
+        raise ConfigError(f"{path} can be read only once, and each process reads the config; put it in a file")
+    arguments = ["--config", path, *(f"--override={override}" for override in overrides)]
+    launch = Launch(
+        command=[sys.executable, "-m", "resumer", "train", *arguments],
+        folder=RunFolder.at(settings.run_dir or ""),
+        ranks=ranks,
+        restarts=policy.RESTARTS_FOR_HANGS * bool(timeout) if restarts is None else restarts,
+        hang_timeout=timeout,
+        time_limit=settings.train.time_limit,
+    )
+    return Launcher(launch).run()
 
 
 def _leave_on_signals() -> None:
@@ -35,7 +117,7 @@ def _leave_on_signals() -> None:
 
     def leave(number: int, _: FrameType | None) -> None:
         _ignore_signals()
-        sys.exit(128 + number if number in (signal.SIGINT, signal.SIGTERM) else STOPPED)
+        sys.exit(policy.exit_code_for(number))
 
     for number in STOP_SIGNALS:
         if number.name != "SIGHUP":
