@@ -1,0 +1,46 @@
+"""resumer plot"""
+
+import importlib.util
+from pathlib import Path
+
+import click
+
+from resumer.checkpoints import delivery, disk, presence
+from resumer.errors import ConfigError, ResumerError
+from resumer.interop.wording import listing
+from resumer.summaries import traces
+
+
+@click.command("plot")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--out", required=True, type=click.Path(path_type=Path, dir_okay=False), help="A .png, .svg or .pdf.")
+@click.option("-m", "--metric", "wanted", multiple=True, metavar="NAME", help="Draw only this; may be repeated.")
+def command(runs: tuple[Path, ...], out: Path, wanted: tuple[str, ...]) -> None:
+    """Draw training and validation curves, one chart a metric, with resumes and edits marked.
+
+    \b
+    Example:
+      resumer plot runs/adam runs/sgd --out curves.png
+    """
+    found = [traces.read(presence.find_run(run)) for run in runs]
+    drawn = [run for run in found if run.curves]
+    logged = list(dict.fromkeys(metric for run in drawn for metric in run.curves))
+    if not logged:
+        raise ResumerError(f"nothing to draw: no metrics are logged yet in {listing(run.name for run in found)}")
+    if unknown := [metric for metric in wanted if metric not in logged]:
+        raise ConfigError(f"there is no metric {unknown[0]!r}, only {listing(logged, limit=40)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ResumerError("plot needs matplotlib\nInstall it:  pip install matplotlib")
+    from resumer.summaries import plotting
+
+    if out.suffix[1:].lower() not in plotting.FORMATS:
+        raise ConfigError(f"--out {out}: the suffix chooses the format, one of {', '.join(plotting.FORMATS)}")
+    for run in (run for run in found if not run.curves):
+        click.echo(f"warning: {run.name} has logged nothing yet, and is left out", err=True)
+    metrics = list(dict.fromkeys(wanted)) or sorted(logged, key=lambda metric: metric == "lr")
+    with delivery.staged(out.expanduser()) as file, disk.reporting(f"write {out}"):
+        lacking = plotting.save(drawn, metrics, file)
+    if lacking:
+        advice = "for Chinese, install Noto Sans CJK or WenQuanYi"
+        click.echo(f"warning: no installed font has {lacking[:12]}, so boxes stand in; {advice}", err=True)
+    click.echo(f"wrote {out}: {listing(metrics, limit=12)}")

@@ -1,0 +1,129 @@
+"""resumer status"""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from resumer.checkpoints import overview, presence
+from resumer.checkpoints.disk import size_text
+from resumer.checkpoints.folder import RunFolder
+from resumer.checkpoints.overview import Overview
+from resumer.checkpoints.survey import Finding
+from resumer.checkpoints.timeline import Entry
+from resumer.cli import layout
+from resumer.interop.wording import counted
+from resumer.summaries.console import duration_text
+
+_COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green", "crashed": "red", "failed": "red"}
+_VERBS = {"start": "started", "edit": "edited", "rewind": "rewound", "passed-over": "passed over"}
+_SHOWN = 20
+_QUIET = 30.0  # seconds without a heartbeat that are worth a word
+
+
+@click.command("status")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--all", "show_all", is_flag=True, help=f"List all checkpoints and events, not the last {_SHOWN}.")
+@layout.json_option
+def command(run: Path, show_all: bool, as_json: bool) -> None:
+    """Show a run's state, its checkpoints, and every start, stop, crash and edit.
+
+    \b
+    Example:
+      resumer status runs/digits
+    """
+    folder = presence.find_run(run)
+    view = overview.of(folder)
+    if as_json:
+        layout.echo_json(_data(folder, view))
+        return
+    checkpoints = _table([_checkpoint_row(found, view) for found in view.checkpoints], {0, 1}, show_all)
+    events = _table([_event_row(entry) for entry in view.history], {2}, show_all)
+    where = f"Checkpoints in {folder.show(folder.checkpoints)}"
+    layout.echo_lines(
+        [*_summary(folder, view), *layout.section(where, checkpoints), *layout.section("History", events)]
+    )
+
+
+def _summary(folder: RunFolder, view: Overview) -> list[str]:
+    total, best, holder = view.total_steps, view.scores.best, view.holder
+    progress = f"step {view.step}"
+    if total and view.step <= total:
+        progress += f" of {total} ({100 * view.step // total}%)"
+    if view.state != "running" and view.checkpoints and not any(found.manifest for found in view.checkpoints):
+        progress = "no checkpoint is whole, so a start would be refused"
+    elif view.state in ("stopped", "crashed"):
+        progress = f"continues from {progress}" if view.checkpoints else "no checkpoint, so it would start afresh"
+    rows = [("Run", folder.shown), ("State", click.style(view.state, _COLOURS[view.state], bold=True))]
+    if holder:
+        quiet = time.time() - holder.time
+        silence = f"; no sign of life for {duration_text(quiet)}" if quiet > _QUIET else ""
+        rows.append(("Process", f"{holder.pid} on {holder.host}{silence}"))
+    rows.append(("Progress", progress))
+    if best:
+        rows.append(("Best", f"{view.scores.monitor} {best.value:.4g} at step {best.step}"))
+    if starts := sum(entry.event.event == "start" for entry in view.history):
+        share = "" if view.training_share is None else f", {view.training_share:.0%} of it training"
+        lost = f"; {counted(view.steps_lost, 'step')} lost" if view.steps_lost else ""
+        rows.append(("Time", f"{duration_text(view.seconds)} in {counted(starts, 'start')}{share}{lost}"))
+    return layout.columns(rows, indent="")
+
+
+def _table(rows: list[tuple[str, ...]], right: set[int], show_all: bool) -> list[str]:
+    hidden = 0 if show_all else max(len(rows) - _SHOWN, 0)
+    return [f"  ({hidden} earlier; --all lists them)"] * bool(hidden) + layout.columns(rows[hidden:], right)
+
+
+def _checkpoint_row(found: Finding, view: Overview) -> tuple[str, ...]:
+    if found.manifest is None:
+        return f"step {found.step}", "", "", click.style(f"damaged: {found.damage}", "red")
+    reasons = ", ".join(view.reasons[found.manifest.progress.step]) or "goes at the next save"
+    warning = "" if found.manifest.finite else click.style("; holds values that are not finite", "red")
+    return (
+        f"step {found.step}",
+        size_text(found.manifest.size),
+        layout.moment(found.manifest.created),
+        reasons + warning,
+    )
+
+
+def _event_row(entry: Entry) -> tuple[str, ...]:
+    event = entry.event
+    verb = "resumed" if event.event == "start" and event.step else _VERBS.get(event.event, event.event)
+    remarks = [f"on {event.detail}" if event.event == "start" else event.detail]
+    if entry.seconds:
+        remarks.insert(0, f"after {duration_text(entry.seconds)}")
+    if entry.steps_lost:
+        remarks.append(f"{counted(entry.steps_lost, 'step')} lost")
+    shown = click.style(verb, _COLOURS.get(event.event))
+    return layout.moment(event.time), shown, f"step {event.step}", "; ".join(filter(None, remarks))
+
+
+def _data(folder: RunFolder, view: Overview) -> dict[str, Any]:
+    best, holder = view.scores.best, view.holder
+    return {
+        "state": view.state,
+        "step": view.step,
+        "total_steps": view.total_steps,
+        "best": best and asdict(best) | {"monitor": view.scores.monitor},
+        "process": holder and {"host": holder.host, "pid": holder.pid, "heartbeat": holder.time},
+        "seconds": view.seconds,
+        "training_share": view.training_share,
+        "steps_lost": view.steps_lost,
+        "checkpoints": [
+            {
+                "step": found.step,
+                "path": folder.show(found.path),
+                "bytes": found.manifest and found.manifest.size,
+                "kept": view.reasons[found.manifest.progress.step] if found.manifest else [],
+                "damage": found.damage,
+            }
+            for found in view.checkpoints
+        ],
+        "history": [
+            entry.event.model_dump() | {"seconds": entry.seconds, "steps_lost": entry.steps_lost}
+            for entry in view.history
+        ],
+    }

@@ -1,0 +1,46 @@
+"""resumer stop"""
+
+import time
+from pathlib import Path
+
+import click
+
+from resumer.checkpoints import disk, lock, overview, presence
+from resumer.checkpoints.folder import RunFolder
+
+_LOOK_EVERY = 0.1
+
+
+@click.command("stop")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--wait", is_flag=True, help="Return only once the run has left. Exits 1 if it crashed instead.")
+def command(run: Path, wait: bool) -> None:
+    """Ask a live run to save and leave. Works from any host that sees the run folder.
+
+    \b
+    Example:
+      resumer stop runs/digits --wait
+    """
+    folder = presence.find_run(run)
+    seen = presence.look(folder)
+    if seen.running or seen.elsewhere:  # a silent run elsewhere may be in a long step; a new start drops the request
+        with disk.reporting(f"ask {folder.shown} to stop"):
+            lock.request_stop(folder)
+    if not seen.running:
+        unsure = f"; should it still be alive on {seen.heartbeat.host}, it will stop" if seen.heartbeat else ""
+        click.echo(f"{folder.shown} is not running{unsure * seen.elsewhere}")
+        return
+    holder = f" (process {seen.heartbeat.pid} on {seen.heartbeat.host})" if seen.heartbeat else ""
+    click.echo(f"asked {folder.shown}{holder} to save and leave after its current step")
+    if wait:
+        _await_departure(folder)
+
+
+def _await_departure(folder: RunFolder) -> None:
+    while presence.look(folder).running:
+        time.sleep(_LOOK_EVERY)
+    view = overview.of(folder)
+    if view.state == "crashed":
+        click.echo(f"{folder.shown} crashed before it could save; it continues from step {view.step}")
+        raise SystemExit(1)
+    click.echo(f"{folder.shown} {view.state} at step {view.step}")

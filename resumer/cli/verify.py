@@ -1,0 +1,53 @@
+"""resumer verify"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from resumer.checkpoints import locating, survey
+from resumer.checkpoints.disk import size_text
+from resumer.checkpoints.folder import step_of
+from resumer.checkpoints.survey import Finding
+from resumer.cli import layout
+from resumer.errors import CheckpointError
+from resumer.interop.wording import counted
+
+
+@click.command("verify")
+@click.argument("path", type=click.Path(path_type=Path))
+@layout.json_option
+def command(path: Path, as_json: bool) -> None:
+    """Check a checkpoint, or all of a run's, against their checksums. Exits 1 if any is damaged.
+
+    \b
+    Example:
+      resumer verify runs/digits
+    """
+    path = path.expanduser()
+    show: Callable[[Path], str]
+    if checkpoint := locating.checkpoint_folder(path):
+        in_a_run = checkpoint.parent.name == "checkpoints"
+        findings, show = [survey.examine(step_of(checkpoint.name) if in_a_run else None, checkpoint, True)], str
+    elif folder := locating.run_folder(path):
+        findings, show = survey.examine_run(folder, checksums=True), folder.show
+    else:
+        advice = "\nTo see whether another tool's checkpoint can be read, use resumer inspect." * path.exists()
+        raise CheckpointError(f"{locating.absent(path)}{advice}")
+    if not findings:
+        raise CheckpointError(f"{path} has no checkpoint to verify")
+    damaged = sum(finding.manifest is None for finding in findings)
+    if as_json:
+        listed = [{"step": found.step, "path": show(found.path), "damage": found.damage} for found in findings]
+        layout.echo_json({"whole": not damaged, "checkpoints": listed})
+    else:
+        lines = layout.columns([(show(found.path), *_verdict(found)) for found in findings], {1}, indent="")
+        layout.echo_lines([*lines, f"{counted(len(findings), 'checkpoint')}, {damaged or 'none'} damaged"])
+    raise SystemExit(1 if damaged else 0)
+
+
+def _verdict(found: Finding) -> tuple[str, str]:
+    if found.manifest is None:
+        return "", click.style(f"damaged: {found.damage}", "red")
+    remark = "" if found.manifest.finite else ", but holds values that are not finite"
+    return size_text(found.manifest.size), click.style("ok", "green") + remark

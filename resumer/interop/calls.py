@@ -1,0 +1,124 @@
+"""How a model is called: which tensors go in where, learnt from a real call or from the user's InputSpecs."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.static import InputSpec
+
+from resumer.errors import ConfigError
+
+_FREE_LENGTH = 2  # of a free dimension, in an input that has to be made up
+
+
+@dataclass(frozen=True)
+class Call:
+    """Arguments of `forward`. Tensors, however nested, are the inputs; all else becomes a constant."""
+
+    arguments: inspect.BoundArguments
+
+    def inputs(self) -> list[tuple[str, Any]]:
+        """Each tensor or InputSpec, named after its place."""
+        found: list[tuple[str, Any]] = []
+        for name, value in self.arguments.arguments.items():
+            _mapped(value, name, lambda *leaf: found.append(leaf))
+        return found
+
+    def filled(self, tensors: Sequence[Any]) -> inspect.BoundArguments:
+        """The same arguments with other inputs."""
+        remaining: Iterator[Any] = iter(tensors)
+        values = {n: _mapped(value, n, lambda *_: next(remaining)) for n, value in self.arguments.arguments.items()}
+        return inspect.BoundArguments(self.arguments.signature, values)  # type: ignore[arg-type]
+
+
+def _mapped(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
+    if isinstance(value, paddle.Tensor | InputSpec):
+        return change(name, value)
+    if isinstance(value, dict):
+        return {key: _mapped(item, str(key), change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_mapped(item, f"{name}_{index}", change) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def _signature(model: paddle.nn.Layer) -> inspect.Signature:
+    return inspect.signature(getattr(model.forward, "dygraph_function", model.forward))  # if under to_static
+
+
+class _Seen(BaseException):
+    """Ends the step, of which nothing more is wanted. No `except Exception` of the user's holds it up."""
+
+
+def watched(model: paddle.nn.Layer, step: Callable[[], object]) -> Call | None:
+    """The first call that `step` makes to the model. A forward hook would miss keyword arguments."""
+    signature, own, calls = _signature(model), vars(model).get("forward"), []
+
+    def record(*args: Any, **kwargs: Any) -> None:
+        calls.append(Call(signature.bind(*args, **kwargs)))
+        raise _Seen
+
+    vars(model)["forward"] = record
+    try:
+        step()
+    except _Seen:
+        return calls[0]
+    finally:
+        del vars(model)["forward"]
+        vars(model).update({"forward": own} if own else {})
+    return None
+
+
+def declared(model: paddle.nn.Layer, specs: Any) -> Call:
+    """The call that `input_spec()` describes."""
+    try:
+        call = Call(_signature(model).bind(*(specs if isinstance(specs, list | tuple) else [specs])))
+    except TypeError as error:
+        raise ConfigError(f"input_spec() does not fit {type(model).__name__}.forward: {error}") from None
+    if not call.inputs() or not all(isinstance(spec, InputSpec) for _, spec in call.inputs()):
+        raise ConfigError("input_spec() must return a list of paddle.static.InputSpec, one for each input of the model")
+    return call
+
+
+def specs_of(call: Call) -> list[InputSpec]:
+    """Under distinct names. Of real tensors, those as long as the first get a free first dimension."""
+    specs: dict[str, InputSpec] = {}
+    batch = next((list(value.shape[:1]) for _, value in call.inputs() if value.shape), None)
+    for name, value in call.inputs():
+        shape = list(value.shape)
+        if isinstance(value, InputSpec):
+            name = value.name or name
+        elif shape[:1] == batch:
+            shape[0] = -1
+        name = f"{name}_{len(specs)}" if name in specs else name
+        specs[name] = InputSpec(shape, value.dtype, name, stop_gradient=True)
+    return list(specs.values())
+
+
+def examples(specs: Sequence[InputSpec], real: Call | None) -> list[paddle.Tensor]:
+    """A tensor for each spec: the next of the real call's that fits, or else one that is made up."""
+    unused, chosen = [tensor for _, tensor in real.inputs()] if real else [], []
+    for spec in specs:
+        index = next((index for index, tensor in enumerate(unused) if _fits(tensor, spec)), None)
+        chosen.append(_made_up(spec) if index is None else unused.pop(index))
+    return chosen
+
+
+def dtype_name(value: Any) -> str:
+    """Specs and tensors have dtypes of two different classes, and the older one has other names."""
+    return paddle.base.data_feeder.convert_dtype(value.dtype)
+
+
+def _fits(tensor: paddle.Tensor, spec: InputSpec) -> bool:
+    same_kind = dtype_name(tensor) == dtype_name(spec) and tensor.ndim == len(spec.shape)
+    return same_kind and all(wanted in (-1, length) for wanted, length in zip(spec.shape, tensor.shape, strict=True))
+
+
+def _made_up(spec: InputSpec) -> paddle.Tensor:
+    shape = [_FREE_LENGTH if length < 0 else length for length in spec.shape]
+    is_float = "float" in dtype_name(spec)
+    values = np.random.default_rng(0).standard_normal(shape) if is_float else np.ones(shape)  # a valid index or length
+    return paddle.to_tensor(values).astype(dtype_name(spec))
