@@ -8,39 +8,91 @@ import click
 from resumer.checkpoints import history, locating, lock, rewinding
 from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.checkpoints.folder import RunFolder, checkpoint_name, step_of
+from resumer.checkpoints.mirror.address import Address
+from resumer.checkpoints.mirror.errand import Errand
+from resumer.errors import CheckpointError, StorageError
+
+
+class _Terminal:
+    def say(self, text: str) -> None:
+        click.echo(text)
+
+    def warn(self, text: str) -> None:
+        click.echo(f"warning: {text}", err=True)
+
+    def note(self, text: str) -> None:
+        pass
 
 
 @click.command("rewind")
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option("--to", required=True, metavar="STEP|best|0|PATH", help="0 starts over; PATH brings back one set aside.")
-def command(run: Path, to: str) -> None:
+@click.option("--mirror", metavar="URL", help="The run's mirror, if the run folder does not know it in full.")
+def command(run: Path, to: str, mirror: str | None) -> None:
     """Make an earlier checkpoint the run's latest. Later ones are set aside, not deleted.
 
     \b
     Example:
       resumer rewind runs/digits --to best
     """
-    folder = locating.run_folder(run)
-    if folder is None:
+    known = locating.run_folder(run)
+    if known is None and not mirror:
         raise locating.absent(run)
+    folder = known or RunFolder.at(run)
     with lock.holding(folder):
-        target, before = _target(folder, to), folder.steps()
-        step, newest = target.step if target else 0, max(before, default=None)
-        if newest == (target and step) and (target is None or target.path.samefile(before[step])):
-            click.echo(f"{folder.shown} is at step {step} already")
-            return
-        aside = rewinding.rewind(folder, target, "rewound")
-        history.append(folder, "rewind", step, f"from step {newest or 0}")
+        errand = Errand(folder, Address(mirror), _Terminal()) if mirror else Errand.as_recorded(folder, _Terminal())
+        if errand:
+            errand.catch_up(_step_in(to))
+            if mirror and errand.obstacle:
+                raise StorageError(f"cannot use the mirror {errand.shown}: {errand.obstacle}; nothing was rewound")
+        _rewind(folder, _target(folder, to, errand), errand)
+        if errand:
+            errand.deliver()
+            click.echo(_mirror_report(errand))
+
+
+def _rewind(folder: RunFolder, target: StoredCheckpoint | None, errand: Errand | None) -> None:
+    before = folder.steps()
+    step, newest = target.step if target else 0, max(before, default=None)
+    is_there = newest == (target and step) and (target is None or target.path.samefile(before[step]))
+    # A mirror that was not seen may be further on, and one that lost its checkpoints still expects them.
+    if is_there and not (errand and (errand.obstacle or (target is None and rewinding.record_of(folder).standing))):
+        click.echo(f"{folder.shown} is at step {step} already")
+        return
+    if errand:
+        errand.owe()
+    aside = rewinding.rewind(folder, target, "rewound")
+    history.append(folder, "rewind", step, f"from step {newest or 0}")
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
-    if moved := sorted(filter(lambda found: found is not None, (step_of(path.name) for path in aside.iterdir()))):  # type: ignore[type-var]
-        last = shlex.quote(folder.show(aside / checkpoint_name(moved[-1] or 0)))
+    if moved := sorted(found for path in aside.iterdir() if (found := step_of(path.name)) is not None):
+        last = shlex.quote(folder.show(aside / checkpoint_name(moved[-1])))
         click.echo(f"Set aside:  step{'s' * (len(moved) > 1)} {', '.join(map(str, moved))}, in {folder.show(aside)}")
         click.echo(f"Undo:       resumer rewind {shlex.quote(folder.shown)} --to {last}")
 
 
-def _target(folder: RunFolder, to: str) -> StoredCheckpoint | None:
+def _mirror_report(errand: Errand) -> str:
+    if not errand.obstacle:
+        return f"Mirror:     {errand.shown} is rewound too"
+    return (
+        f"Mirror:     {errand.shown} is not rewound yet: {errand.obstacle}.\n"
+        "            The next start in this run folder does that; so does this command with --mirror URL."
+    )
+
+
+def _step_in(to: str) -> int | None:
+    return int(to) if to.isdecimal() else step_of(to)
+
+
+def _target(folder: RunFolder, to: str, errand: Errand | None) -> StoredCheckpoint | None:
     if to.isdecimal() and int(to) == 0:
         return None
-    if to == "best" or to.isdecimal() or step_of(to) is not None:
+    if to != "best" and _step_in(to) is None:
+        return locating.locate(folder.path / to if (folder.path / to).exists() and not Path(to).exists() else to)
+    try:
         return locating.locate(folder.shown, to)
-    return locating.locate(folder.path / to if (folder.path / to).exists() and not Path(to).exists() else to)
+    except CheckpointError as error:
+        if errand and errand.obstacle:
+            raise CheckpointError(
+                f"{error}\nThe mirror {errand.shown} was not searched: {errand.obstacle}. Name it with --mirror URL."
+            ) from None
+        raise

@@ -1,0 +1,1 @@
+"""A second copy of a run, in a folder or behind an fsspec URL, laid out like a run folder."""
