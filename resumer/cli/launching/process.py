@@ -15,9 +15,7 @@ from resumer.cli.launching.post import DUMP_SIGNAL, Post
 from resumer.ranks.lifetime import signals_held
 
 _DYING_WORDS = re.compile(rb"terminate called|\n*-+\nC\+\+ Traceback")
-_LOST_A_PEER = re.compile(
-    r"gloo.*(Connection (closed|reset)|Read error|Broken pipe)|TCP (receive|send) error", re.DOTALL
-)
+_LOST_A_PEER = re.compile(r"gloo/transport/|TCP (receive|send) error")
 _DUMP_WAIT = 2.0
 
 

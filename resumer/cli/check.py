@@ -1,0 +1,48 @@
+"""resumer check"""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+
+import click
+
+from resumer.cli import configuring
+
+
+@click.command("check", cls=configuring.TakesOverrides)
+@configuring.config_arguments
+@click.option(
+    "--steps",
+    type=click.IntRange(min=2),
+    metavar="N",
+    help="Steps to train. By default a little over two epochs if that takes seconds, and 12 at the least.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(
+    config: str | None, config_option: str | None, overrides: tuple[str, ...], steps: int | None, as_json: bool
+) -> None:
+    """Prove that a job resumes exactly, or name what does not.
+
+    Trains for a few steps in a scratch folder: twice straight through, and once with a stop and a resume in a new
+    process. The run folder and the mirror are not touched. Exits with 0 only if all three are identical.
+
+    \b
+    Example:
+      resumer check configs/digits.yaml -o train.workers=2
+    """
+    from rich.console import Console
+
+    from resumer.cli.checking import advice, report, trials
+
+    path = configuring.config_path(config, config_option)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder goes
+    with Console(stderr=True, quiet=not sys.stderr.isatty()).status("") as status:
+        findings = trials.check(path, overrides, steps, announce=status.update)
+    if as_json:
+        click.echo(json.dumps(asdict(findings) | {"remedies": advice.remedies(findings)}, indent=2))
+    else:
+        console = Console(highlight=False)
+        marks = "+x" if console.options.ascii_only else "✓✗"
+        console.print(report.report(path, findings, min(console.width, 100), marks), soft_wrap=True)
+    sys.exit(0 if findings.verdict == "exact" else 1)

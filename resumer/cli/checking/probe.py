@@ -1,0 +1,39 @@
+"""One start of the job under a Tracer. Its own process runs it: `python -m resumer.cli.checking.probe`."""
+
+import sys
+import warnings
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from resumer.cli import configuring
+from resumer.cli.checking.trace import Assignment, Trace
+from resumer.errors import ConfigWarning, ResumerError
+from resumer.ranks.lifetime import die_with_parent
+
+
+def carry_out(assignment: Assignment) -> None:
+    """Train, and write the trace."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConfigWarning)  # the command has shown them
+        settings = configuring.checked_config(assignment.config, assignment.overrides)
+    trainer = configuring.trainer_class(settings)(settings)
+    from resumer.cli.checking.tracer import Tracer  # only now, as trainer_class loads Paddle quietly
+
+    tracer = Tracer(assignment)
+    trainer._made._given_callbacks.append(tracer)  # a subclass's __init__ need not take any
+    trainer.run()
+    Path(assignment.trace_file).write_bytes(TypeAdapter(Trace).dump_json(tracer.trace))
+
+
+def main(parent: str, assignment: str) -> None:
+    die_with_parent(int(parent), even_if_hung=True)
+    try:
+        carry_out(TypeAdapter(Assignment).validate_json(assignment))
+    except ResumerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""What one start of the job was seen to do."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["batch", "metric", "tensor", "value", "validation batch", "validation metric"]
+
+
+@dataclass(frozen=True)
+class Print:
+    """A value's fingerprint. Two are equal if the values had the same bytes."""
+
+    digest: str
+    shown: str = field(default="", compare=False)
+    is_generator: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    step: int
+    kind: Kind
+    name: str
+    value: Print
+
+    @property
+    def key(self) -> tuple[int, Kind, str]:
+        return self.step, self.kind, self.name
+
+
+@dataclass
+class Trace:
+    first_step: int = 0
+    """The steps that were done when this start began."""
+    last_step: int = 0
+    sightings: list[Sighting] = field(default_factory=list)
+    epoch_ends: list[int] = field(default_factory=list)
+    validations: list[int] = field(default_factory=list)
+    planned_end: int | None = None
+    at_start: dict[str, Print] = field(default_factory=dict)
+    """Every attribute that could be reached, after the restore and `on_start`."""
+    at_end: dict[str, Print] = field(default_factory=dict)
+    saved: list[str] = field(default_factory=list)
+    """Those of the attributes that a checkpoint holds for certain."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What one start is to do."""
+
+    config: str
+    overrides: tuple[str, ...]
+    trace_file: str
+    steps: int | None = None
+    """How many steps to take, if the user said so."""
+    begin: int | None = None
+    end: int | None = None
+    """The steps between which the check runs. The first start finds them; an imported run does not begin at 0."""
+    stop: int | None = None
+    """An earlier step at which this start leaves."""
+    resumes: bool = False
