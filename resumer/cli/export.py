@@ -72,32 +72,34 @@ def _weights(checkpoint: Contents, request: _Request) -> list[str]:
     with delivery.staged(request.out) as file, disk.reporting(f"write {request.out}"):
         export.WRITERS[request.format](model, file)
         size = disk.size_text(file.stat().st_size)
-    return [f"wrote {request.out} ({counted(len(model.forms), 'tensor')}, {size}): {_origin(checkpoint, request)}"]
+    origin = _origin(checkpoint, request, checkpoint.step)
+    return [f"wrote {request.out} ({counted(len(model.forms), 'tensor')}, {size}): {origin}"]
 
 
 def _inference(run: Path, at: str | None, request: _Request, config: str | None, overrides: Sequence[str]) -> list[str]:
-    settings = _settings(locating.locate(run, at).path, config, overrides)
+    checkpoint = contents.of(run, at)
+    averaged = request.averaged and export.has_average(checkpoint)
+    # The checkpoint says whether there is an average. paddle.jit.save converts the model once its inputs are known.
+    overrides = [*overrides, f"train.ema={'{}' if averaged else 'null'}", "train.to_static=false"]
+    settings = _settings(checkpoint.path, config, overrides)
     trainer = configuring.trainer_class(settings)(settings)
     from resumer.run import exporting
 
-    checkpoint = contents.of(run, at)  # anew: a live run has moved on while Paddle was loaded
+    named = checkpoint.path.absolute() if locating.checkpoint_folder(run) else at  # a live run moves on meanwhile
     with delivery.staged(request.out) as prefix:
-        proof = exporting.export(trainer, checkpoint.path, prefix, request.averaged, request.part)
+        proof = exporting.export(trainer, named, prefix, request.part)
     verdict = "the model draws random numbers in eval mode, so only the shapes of its outputs were compared"
     if proof.largest_difference is not None:
         verdict = f"paddle.inference answers as the live model does, within {proof.largest_difference:.2g}"
     files = ", ".join(str(request.out.with_name(name)) for name in proof.files)
     facts = [*(("Input", text) for text in proof.inputs), ("Checked", verdict)]
-    return [f"wrote {files}: {_origin(checkpoint, request)}", *layout.columns(facts)]
+    return [f"wrote {files}: {_origin(checkpoint, request, trainer.global_step)}", *layout.columns(facts)]
 
 
 def _settings(checkpoint: Path, config: str | None, overrides: Sequence[str]) -> Config:
-    above = checkpoint.absolute().parents[:3]  # one that is set aside lies deeper
-    folder = next(
-        (parent for parent in above if (parent / "run.json").is_file()), above[1] if above[1:] else checkpoint
-    )
-    # paddle.jit.save does the converting, and the model's inputs are watched before that.
-    overrides = [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}", "train.to_static=false"]
+    folder = checkpoint.absolute().parent.parent
+    folder = folder.parent if folder.name == "set-aside" else folder
+    overrides = [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"]
     if config:
         return configuring.checked_config(config, overrides)
     own = next(filter(Path.exists, [folder / "config.resolved.yaml"]), folder / "config.yaml")
@@ -111,7 +113,7 @@ def _settings(checkpoint: Path, config: str | None, overrides: Sequence[str]) ->
         ) from None
 
 
-def _origin(checkpoint: Contents, request: _Request) -> str:
+def _origin(checkpoint: Contents, request: _Request, step: int | None) -> str:
     what = "the moving average" if request.averaged and export.has_average(checkpoint) else "the weights"
     finite = checkpoint.stored is None or checkpoint.stored.manifest.finite
-    return f"{what} of step {checkpoint.step}" + ("" if finite else ", which holds values that are not finite")
+    return f"{what} of step {step}" + ("" if finite else ", which holds values that are not finite")

@@ -39,8 +39,8 @@ def command(run: Path, show_all: bool, as_json: bool) -> None:
     if as_json:
         layout.echo_json(_data(folder, view))
         return
-    checkpoints = _table([_checkpoint_row(found, view) for found in view.checkpoints], {0, 1}, show_all)
-    events = _table([_event_row(entry) for entry in view.history], {2}, show_all)
+    checkpoints = _table([_checkpoint_row(found, view) for found in view.checkpoints], {1}, show_all)
+    events = _table([_event_row(entry) for entry in view.history], set(), show_all)
     where = f"Checkpoints in {folder.show(folder.checkpoints)}"
     layout.echo_lines(
         [*_summary(folder, view), *layout.section(where, checkpoints), *layout.section("History", events)]

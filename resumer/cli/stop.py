@@ -23,12 +23,15 @@ def command(run: Path, wait: bool) -> None:
     """
     folder = presence.find_run(run)
     seen = presence.look(folder)
-    if seen.running or seen.elsewhere:  # a silent run elsewhere may be in a long step; a new start drops the request
-        with disk.reporting(f"ask {folder.shown} to stop"):
-            lock.request_stop(folder)
+    if not seen.running and overview.of(folder).state != "crashed":
+        click.echo(f"{folder.shown} is not running")
+        return
+    # What looks crashed may be about to be restarted, or in a long step on another host. A new start drops the request.
+    with disk.reporting(f"ask {folder.shown} to stop"):
+        lock.request_stop(folder)
     if not seen.running:
-        unsure = f"; should it still be alive on {seen.heartbeat.host}, it will stop" if seen.heartbeat else ""
-        click.echo(f"{folder.shown} is not running{unsure * seen.elsewhere}")
+        unsure = f"; should it be alive on {seen.heartbeat.host} after all, it will stop" if seen.heartbeat else ""
+        click.echo(f"{folder.shown} is not running: it crashed{unsure * seen.elsewhere}")
         return
     holder = f" (process {seen.heartbeat.pid} on {seen.heartbeat.host})" if seen.heartbeat else ""
     click.echo(f"asked {folder.shown}{holder} to save and leave after its current step")

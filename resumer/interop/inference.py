@@ -32,7 +32,7 @@ class _Served(paddle.nn.Layer):
         super().__init__()
         self.model, self.fill = model, paddle.jit.not_to_static(lambda tensors: call.filled(tensors))
 
-    def forward(self, *tensors: Any) -> Any:
+    def forward(self, tensors: Any) -> Any:
         arguments = self.fill(tensors)
         return self.model(*arguments.args, **arguments.kwargs)
 
@@ -52,7 +52,7 @@ def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path) ->
             trials.append((other, _answer(served, other)))
         except (ValueError, RuntimeError) as error:
             raise _refusal("the model cannot take another batch size", error) from None
-    paddle.jit.save(served, str(prefix), input_spec=specs)
+    paddle.jit.save(served, str(prefix), input_spec=[specs])
     gaps = [
         _gap(expected, _predicted(prefix, specs, tensors), repeats, _shapes(tensors)) for tensors, expected in trials
     ]
@@ -69,7 +69,7 @@ def _shapes(tensors: Sequence[Any]) -> str:
 
 
 def _answer(served: _Served, tensors: Sequence[paddle.Tensor]) -> list[np.ndarray]:
-    outputs = paddle.utils.flatten(served(*(tensor.clone() for tensor in tensors)))
+    outputs = paddle.utils.flatten(served([tensor.clone() for tensor in tensors]))
     return [output.numpy() for output in outputs if isinstance(output, paddle.Tensor)]
 
 

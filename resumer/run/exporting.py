@@ -1,6 +1,6 @@
 """From a Trainer and one of its checkpoints to an inference model. The run folder is only read."""
 
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from resumer.interop import calls, inference
 from resumer.interop.wording import listing
 
 
-def export(trainer: Any, checkpoint: Path, prefix: Path, averaged: bool, part: str | None) -> inference.Proof:
-    """`part` names one of several models, or a sublayer."""
-    trainer._restore(checkpoint.absolute())
+def export(trainer: Any, at: Path | str | None, prefix: Path, part: str | None) -> inference.Proof:
+    """`at` is as for `Trainer.evaluate`. `part` names one of several models, or a sublayer."""
+    trainer._restore(at)
     state = trainer._run
     model = _chosen(trainer.model, part)
     state.validating = True  # so that a val_step which falls back on train_step updates nothing
-    with state.live.layers.evaluating(), trainer.supervisor.averaged() if averaged else nullcontext():
+    with state.live.layers.evaluating(), trainer.supervisor.averaged():
         with paddle.no_grad():
             real = calls.watched(model, lambda: trainer.val_step(_first_batch(trainer)))
         specs = trainer.input_spec()

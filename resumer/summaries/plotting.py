@@ -85,8 +85,9 @@ def _marks(axes: Axes, run: Traces, colour: str, first_edit: int) -> None:
         axes.axvline(step, color=colour, ls=":", lw=0.9, alpha=0.7, zorder=1, gid="resume")
     for number, step in enumerate(run.edits, first_edit):
         axes.axvline(step, color=colour, ls="--", lw=1, zorder=1, gid="edit")
-        place = {"xycoords": axes.get_xaxis_transform(), "xytext": (3, -2), "textcoords": "offset points"}
-        axes.annotate(str(number), (step, 1), color=colour, va="top", **place)  # type: ignore[arg-type]
+        place = {"xycoords": axes.get_xaxis_transform(), "ha": "center", "va": "center", "size": 7}
+        badge = {"boxstyle": "circle,pad=0.25", "facecolor": "white", "edgecolor": colour}
+        axes.annotate(str(number), (step, 0.5), color=colour, bbox=badge, **place)  # type: ignore[arg-type]
 
 
 def _legend(figure: Figure, runs: Sequence[Traces], metrics: Sequence[str], columns: int) -> None:
