@@ -259,11 +259,11 @@ class Config(Section):
     """All randomness follows from this and the position in the run."""
     device: str = "auto"
     """`auto`, or any name that `paddle.set_device` takes."""
-    model: dict[str, Any] = Field(default_factory=dict)
+    model: dict[Any, Any] = Field(default_factory=dict)
     """Free-form, for the trainer."""
-    data: dict[str, Any] = Field(default_factory=dict)
+    data: dict[Any, Any] = Field(default_factory=dict)
     """Free-form, for the trainer."""
-    params: dict[str, Any] = Field(default_factory=dict)
+    params: dict[Any, Any] = Field(default_factory=dict)
     """Free-form, for the trainer."""
     train: TrainSettings = Field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)

@@ -24,7 +24,7 @@ HONOURED = {
     "ASGD": ("lr_scale", "weight_decay"),
     "Lamb": ("lr_scale", "lamb_weight_decay", "epsilon"),
     "LBFGS": (),
-    "Momentum": ("lr_scale", "weight_decay", "momentum", "use_nesterov", "rescale_grad"),
+    "Momentum": ("lr_scale", "weight_decay", "momentum", "use_nesterov"),
     "NAdam": (*_ADAM, "momentum_decay"),
     "RAdam": _ADAM,
     "RMSProp": ("lr_scale", "weight_decay", "rho", "epsilon", "momentum", "centered"),

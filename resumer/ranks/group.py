@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -77,6 +77,6 @@ def join() -> Ranks:
     die_with_parent(os.getppid(), even_if_hung=True)  # Paddle's ranks survive a kill -9 of their launcher
     if not distributed.is_initialized():
         os.environ.setdefault("PADDLE_DISTRI_BACKEND", "nccl" if paddle.get_device().startswith("gpu") else "gloo")
-        with redirect_stdout(io.StringIO()):  # a table of flags
+        with redirect_stderr(io.StringIO()):  # a table of flags
             distributed.init_parallel_env()
     return Ranks(distributed.get_rank(), distributed.get_world_size())

@@ -33,7 +33,7 @@ def initialise(state: RunState, plan: resuming.Planner | None) -> resuming.Chang
             raise config.mistake("init.state", problem)
         optimizer = live.optimizers[live.main_optimizers[0]].kind.partition("(")[0]
     source = opening.as_foreign(own, optimizer is not None) if own else opening.read_foreign(path)
-    transfer = match(source, _targets(live), skip=settings.skip, rename=settings.rename, optimizer=optimizer)
+    transfer = match(source, targets(live), skip=settings.skip, rename=settings.rename, optimizer=optimizer)
     _load_weights(live, transfer)
     if optimizer:
         _load_slots(live, transfer)
@@ -44,22 +44,22 @@ def initialise(state: RunState, plan: resuming.Planner | None) -> resuming.Chang
     return resuming.Changes([], [f"from {redacted(settings.source)}:", *transfer.report])
 
 
-def _targets(live: LiveObjects) -> list[Target]:
+def targets(live: LiveObjects) -> list[Target]:
+    """The model's tensors, as the matching wants them described."""
     if live.program:
         forms = {name.removeprefix("model/"): form for name, form in live.program.forms().items()}
         return [Target(name, shape, dtype, (), True) for name, (dtype, shape) in forms.items()]
-    owners, first_names, targets = dict(live.layers.sublayers()), {}, []  # type: ignore[var-annotated]
+    owners, found = dict(live.layers.sublayers()), []
+    first_names: dict[int, str] = {}
     for full_name, tensor in live.layers.tensors().items():
         section, _, name = full_name.partition("/")
         if section == "model":
             owner = owners.get(f"model/{name[: name.rfind('.') + 1]}")
             kinds = tuple(kind.__name__ for kind in type(owner).__mro__)
-            first = first_names.setdefault(id(tensor), name)
-            dtype, shape = memory.form_of(tensor)
-            targets.append(
-                Target(name, shape, dtype, kinds, not is_statistic(name, tensor), None if first == name else first)
-            )
-    return targets
+            first, (dtype, shape) = first_names.setdefault(id(tensor), name), memory.form_of(tensor)
+            alias_of = None if first == name else first
+            found.append(Target(name, shape, dtype, kinds, not is_statistic(name, tensor), alias_of))
+    return found
 
 
 def _load_weights(live: LiveObjects, transfer: Transfer) -> None:

@@ -89,6 +89,8 @@ class Lifecycle:
         self._had_finished = state.progress.finished and state.at_end
         if self.resumed_from:
             self.checkpointing.note_saved()
+            if self._had_finished and state.ranks.is_chief and self.resumed_from.manifest.settings == state.settings:
+                self.checkpointing.saver.prune(self.resumed_from.manifest)  # a kill may have cut the last one short
         else:  # a rollback needs somewhere to go
             self.checkpointing.requested = state.config.guard.on_nan == "rollback"
         self._witness = None if self._host else Witness(state.live)
@@ -251,7 +253,8 @@ class Lifecycle:
             self.state.console.say("left at once; the same command continues from the last checkpoint")
         else:
             self.status = "failed"
-            self._tenancy.detail = redacted(f"{type(error).__name__}: {error}".splitlines()[0])[:500]
+            cause = "another rank is gone" if "gloo/transport" in str(error) else f"{type(error).__name__}: {error}"
+            self._tenancy.detail = redacted(cause.splitlines()[0])[:500]
             self.state.console.note(f"failed at step {self.state.progress.step}: {self._tenancy.detail}")
 
     def check_entered(self, call: str) -> None:

@@ -71,11 +71,14 @@ class Saver:
         self._console.note(f"saved step {step} ({disk.size_text(manifest.size)})")
         if not manifest.finite:
             self._console.warn(f"step {step} holds values that are not finite; all finite checkpoints are kept")
+        self.prune(manifest)
+        self.on_commit(manifest)
+
+    def prune(self, manifest: Manifest) -> None:
         try:
             retention.prune(self._folder, manifest, self._settings)
         except (OSError, StorageError) as error:
             self._console.warn(f"could not remove an old checkpoint ({error}); will try after the next save")
-        self.on_commit(manifest)
 
     def retry_due(self) -> bool:
         """Warn of a failed save, once, and say when it is time to try again."""

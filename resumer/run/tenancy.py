@@ -2,19 +2,21 @@
 
 import math
 import os
+import re
 import shutil
 import socket
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from resumer.checkpoints import curve_files, disk, history, lock, rewinding
+from resumer.checkpoints import curve_files, disk, history, lock, rewinding, rows
 from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.config import recording
 from resumer.errors import ConfigError, StorageError
 from resumer.run.state import RunState
 
 _BEAT_EVERY = 1.0
+_LAUNCHER_DUMP = re.compile(r"backup_env\.\d+\.json|envlog\.\d+|[^.]+\.[a-z]{6}\.log")
 _SLOTS_AT_LEAST = {"SGD": 0, "LBFGS": 0, "Momentum": 1, "Adagrad": 1}  # of a parameter's size; others have two
 
 
@@ -28,7 +30,8 @@ class Tenancy:
     def announce(self) -> None:
         """Just after taking the lock: note how the last holder ended, and say who holds it now."""
         if last := lock.read_heartbeat(self._folder):
-            history.append(self._folder, "crashed", last.step, seconds=last.training_seconds, at=last.time)
+            step = max(last.step, rows.last_step(self._folder.path))  # either may be a little behind
+            history.append(self._folder, "crashed", step, seconds=last.training_seconds, at=last.time)
         lock.clear_signs(self._folder)
         self.beat(0.0, None)
 
@@ -45,9 +48,7 @@ class Tenancy:
             state.console.open_log(folder.path / "train.log")
             state.curves.open(checkpoint.manifest.curves if checkpoint else {}, checkpoint.step if checkpoint else -1)
         self._copy_config()
-        dump = Path(os.environ.get("PADDLE_BACKUP_ENV_PATH", "")).absolute()
-        for path in dump.parent.glob("backup_env.*.json") if dump.parent.is_relative_to(folder.path) else ():
-            path.unlink(missing_ok=True)  # Paddle's launcher writes the whole environment there, secrets included
+        self._remove_launcher_dumps()
         processes = f", {state.ranks.size} processes" * (state.ranks.size > 1)
         history.append(folder, "start", state.progress.step, f"{socket.gethostname()}{processes}", at=self._started)
         self._settled, self._next_beat = True, 0.0
@@ -72,6 +73,14 @@ class Tenancy:
             disk.replace(path, text.encode(errors="replace"))
         except OSError as error:
             self._state.console.warn(f"cannot write {self._folder.show(path)}: {error.strerror}")
+
+    def _remove_launcher_dumps(self) -> None:
+        """Paddle's launcher writes the whole environment, secrets included, to three kinds of file among its logs."""
+        logs = Path(os.environ.get("PADDLE_LOG_DIR") or os.devnull).absolute()
+        if logs.is_dir() and logs.is_relative_to(self._folder.path):
+            for path in (path for path in logs.iterdir() if _LAUNCHER_DUMP.fullmatch(path.name)):
+                path.unlink(missing_ok=True)
+                self._state.console.note(f"removed {self._folder.show(path)}, which held the environment")
 
     def _check_room(self) -> None:
         live = self._state.live

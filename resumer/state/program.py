@@ -68,7 +68,8 @@ class LiveProgram:
         return put_back
 
     def assign(self, name: str, array: np.ndarray) -> None:
-        self._tensors[name].set(array, self._tensors[name]._place())
+        tensor = self._tensors[name]
+        tensor.set(array, paddle.CPUPlace() if tensor._place().is_cpu_place() else paddle.framework._current_expected_place())
 
     def restore(
         self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str], slots: bool
