@@ -30,9 +30,7 @@ _LOOK_ALIKES = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    depth = 0
-
+class _Resolver(yaml.resolver.Resolver):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         """YAML 1.1 reads 1e-4 as text, 010 as eight, 1:30 as ninety and 2024-01-02 as a date. Nobody means that."""
         tag = super().resolve(kind, value, implicit)
@@ -45,6 +43,17 @@ class _Loader(yaml.SafeLoader):
         if _FLOAT.match(value):
             return _TAG + "float"
         return tag if tag in (_TAG + "bool", _TAG + "null", _TAG + "merge") else _TAG + "str"
+
+
+class _Dumper(_Resolver, yaml.SafeDumper):
+    """Quotes a text that would otherwise be read back as something else."""
+
+    def choose_scalar_style(self) -> str:
+        return '"' if _look_alike(self.event.value) else super().choose_scalar_style()
+
+
+class _Loader(_Resolver, yaml.SafeLoader):
+    depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -152,6 +161,11 @@ def parse(text: str, name: str) -> Document:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{name}, line {line}: a control character; is this a text file?") from None
     return document
+
+
+def dump(data: Any) -> str:
+    """YAML text that `parse` reads back as `data`."""
+    return yaml.dump(data, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def read(path: Path) -> Document:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from resumer.config import document
 from resumer.config.references import seen_from, with_references
 from resumer.config.schema import Config
 
@@ -47,7 +46,7 @@ def _dump(config: Config, folder: Path | None) -> dict[str, Any]:
 
 def as_yaml(config: Config, folder: Path) -> str:
     """The resolved config, as a file in `folder` would spell it."""
-    return HEADER + yaml.safe_dump(_dump(config, folder), allow_unicode=True, sort_keys=False)
+    return HEADER + document.dump(_dump(config, folder))
 
 
 def flat_settings(config: Config) -> dict[str, Any]:

@@ -44,7 +44,12 @@ def blob_of(tensor: paddle.Tensor, must_be_finite: bool = False) -> Blob:
 
 
 def blob_if_tensor(value: object) -> Blob | None:
-    return blob_of(value) if isinstance(value, paddle.Tensor) and value.is_dense() else None  # type: ignore[attr-defined]
+    """None for anything else, and for a tensor without memory, such as the placeholder in every RNN."""
+    tensor: Any = value
+    has_bytes = (
+        isinstance(value, paddle.Tensor) and tensor.is_dense() and (tensor._is_initialized() or 0 in tensor.shape)
+    )
+    return blob_of(tensor) if has_bytes else None
 
 
 def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:

@@ -155,6 +155,8 @@ class LiveOptimizer:
 def _forget_slots(optimizer: Optimizer) -> None:
     for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
         getattr(optimizer, table, {}).clear()
+    if hasattr(optimizer, "need_refuse"):  # Paddle 3.0 counts on the creation of a slot to clear this flag
+        optimizer.need_refuse()
     if optimizer._use_multi_tensor:  # these lists hold the old slots, and are filled again when found empty
         for attribute, lists in vars(optimizer).items():
             if attribute.endswith("_dict") and isinstance(lists, dict) and "FP32_DenseTensor" in lists:

@@ -69,7 +69,9 @@ class LiveProgram:
 
     def assign(self, name: str, array: np.ndarray) -> None:
         tensor = self._tensors[name]
-        tensor.set(array, paddle.CPUPlace() if tensor._place().is_cpu_place() else paddle.framework._current_expected_place())
+        tensor.set(
+            array, paddle.CPUPlace() if tensor._place().is_cpu_place() else paddle.framework._current_expected_place()
+        )
 
     def restore(
         self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str], slots: bool

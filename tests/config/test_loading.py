@@ -151,7 +151,7 @@ def test_intervals(text, amount, unit):
 
 
 def test_the_copy_in_a_run_folder_loads_again_and_holds_no_credentials(tmp_path):
-    text = "trainer: t.py:T\ntrain: {steps: 3, time_limit: 4 h}\nparams: {名字: '1e3', none: 'None', 1: x}\n"
+    text = "trainer: t.py:T\ntrain: {steps: 3, time_limit: 4 h}\nparams: {名字: '1e3', none: 'None', 1: x, text: 'a：b', small: 1e-9}\n"
     config = load(text)
     (tmp_path / "run").mkdir()
     copy = recording.as_yaml(config, tmp_path / "run")
