@@ -162,7 +162,7 @@ def test_wherever_a_pass_is_cut_the_mirror_stays_usable_and_the_next_completes_i
             fault(None)
             Errand(RunFolder.at("empty"), Address("mirror"), voice).catch_up(None)
             step = resumer.latest_checkpoint("empty").step
-            assert toy.rows("empty")[:step] == toy.rows("run")[:step]
+            assert toy.rows("empty")[:step] == max(toy.rows("run"), toy.rows("before"), key=len)[:step]
             assert step in (resumer.latest_checkpoint("before").step, toy.saved_steps("run")[-1])
             publish()
             assert contents("mirror/checkpoints") == contents("run/checkpoints")

@@ -1,5 +1,6 @@
 """The few file operations that a mirror needs, on a folder and on an fsspec file system."""
 
+import logging
 import os
 import posixpath
 import shutil
@@ -16,6 +17,7 @@ from resumer.errors import ConfigError
 
 CHUNK = 8 * 2**20
 _MAX_PARTS = 9000  # S3 takes 10,000 for one object
+_TALKATIVE = ("botocore", "aiobotocore", "azure", "paramiko")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 
 
@@ -128,6 +130,8 @@ class UrlStore:
         """Some file systems connect as they are made."""
         import fsspec
 
+        for logger in map(logging.getLogger, _TALKATIVE):  # with Paddle loaded, the root logger prints INFO
+            logger.setLevel(logger.level or logging.WARNING)
         options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
         system, root = fsspec.core.url_to_fs(self._url, **options)
         return system, root.rstrip("/")
