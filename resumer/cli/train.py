@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
 
 import click
 
@@ -74,9 +73,11 @@ def command(
     sys.exit(exit_code)
 
 
-def _train(settings: Config, *callbacks: Any) -> int:
+def _train(settings: Config, post: Post | None = None) -> int:
     trainer = configuring.trainer_class(settings, _leave_on_signals)(settings)
-    trainer._made._given_callbacks.extend(callbacks)  # a subclass's __init__ need not take any
+    if post:
+        child.abort_quietly(post)
+        trainer._made._given_callbacks.append(child.Launched(post))  # a subclass's __init__ need not take any
     return 0 if trainer.run().status == "finished" else policy.STOPPED
 
 
@@ -85,7 +86,7 @@ def _train_as_child(post: Post, path: str, overrides: Sequence[str]) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfigWarning)  # the launcher has shown them
             settings = configuring.checked_config(path, overrides)
-        return _train(settings, child.Launched(post))
+        return _train(settings, post)
 
 
 def _launch(path: str, overrides: Sequence[str], ranks: int, restarts: int | None, timeout: Interval | None) -> int:

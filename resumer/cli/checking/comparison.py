@@ -34,8 +34,10 @@ def of_resume(first: Trace, second: Trace, stopped: Trace, resumed: Trace, so_fa
     lasting = set(_unequal(first.at_end, resumed.at_end))
     if difference is None:  # what each step sets anew, such as the last loss, is not worth a word
         return replace(so_far, unsaved=tuple(suspect.name for suspect in lost if suspect.name in lasting))
-    if not lost and difference.kind.endswith("batch"):  # a worker draws from its own copy, out of sight
-        lost = [Suspect(name, "own generator", "", "") for name, value in stopped.at_end.items() if value.is_generator]
+    if difference.kind.endswith("batch") and not any(suspect.name.startswith(_DATASETS) for suspect in lost):
+        generators = [name for name, value in stopped.at_end.items() if value.is_generator]
+        # A worker draws from its own copy, so nothing was seen to change.
+        lost += [Suspect(name, "own generator", "", "") for name in generators if name.startswith(_DATASETS)]
     # What a resumed run can do without is most likely set before it is read.
     lost.sort(key=lambda suspect: (suspect.name not in lasting, suspect.name not in resumed.at_start))
     suspects = _likeliest(lost, difference)

@@ -26,6 +26,12 @@ class Launched:
         self.post.write("leaving")
 
 
+def abort_quietly(post: Post) -> None:
+    """Call it once Paddle has loaded, whose handler prints a C++ trace on stdout when a rank aborts for a dead peer."""
+    if post.ranks > 1:
+        signal.signal(signal.SIGABRT, signal.SIG_DFL)
+
+
 @contextmanager
 def answering_to(post: Post) -> Iterator[None]:
     """Enter it once the stop signals have handlers: the launcher starts a child with them held."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from resumer.cli.launching.post import DUMP_SIGNAL, Post
 from resumer.ranks.lifetime import signals_held
 
-_DYING_WORDS = re.compile(rb"terminate called|\n*-+\nC\+\+ Traceback")
+_DYING_WORDS = re.compile(rb"terminate called|libc\+\+abi: terminating")
 _LOST_A_PEER = re.compile(r"gloo/transport/|TCP (receive|send) error")
 _DUMP_WAIT = 2.0
 
@@ -44,7 +44,7 @@ class Process:
         self.ended_at = time.monotonic()
 
     def _relay_stderr(self) -> None:
-        """Paddle aborts with a page of C++ when a peer dies. That is held back until it is known who died first."""
+        """Paddle may abort when a peer dies. Its words are held back until it is known who died first."""
         if self._popen.stderr is None:
             return
         with self._popen.stderr as pipe:
