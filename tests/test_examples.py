@@ -55,8 +55,8 @@ def test_fashion_mnist_reads_idx_files(tmp_path):
 
 
 def test_gan():
-    train_twice("gan", "train.steps=400", "log.every=20")
-    assert rows("stopped")[-1]["off_circle"] < rows("stopped")[0]["off_circle"] / 2
+    train_twice("gan", "train.steps=30")
+    assert train("gan", "whole").metrics["off_circle"] < 0.3  # about 1 at the start
 
 
 def test_char_lm():
@@ -94,8 +94,9 @@ def test_the_notebook_in_a_real_kernel_interrupted_and_run_again(tmp_path):
     client.start_channels()
 
     def outcome():
-        reply = client.get_shell_msg(timeout=120)["content"]
-        return reply.get("ename", reply["status"])
+        while (reply := client.get_shell_msg(timeout=120))["msg_type"] != "execute_reply":
+            pass
+        return reply["content"].get("ename", reply["content"]["status"])
 
     try:
         client.wait_for_ready(120)

@@ -1,5 +1,7 @@
 """Reads one checkpoint folder."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,16 +9,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from io import FileIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from resumer.checkpoints import manifest as manifests
 from resumer.checkpoints import threads
 from resumer.checkpoints.disk import reporting
 from resumer.checkpoints.manifest import DamageError, Manifest, TensorEntry, file_name, section_and_rank
-from resumer.checkpoints.tensor_file import numpy_dtype, raw_bytes
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _HASH_BLOCK = 2**19  # stays in the cache between the read and the hash
 
@@ -36,7 +39,7 @@ class StoredCheckpoint:
     manifest: Manifest
 
     @classmethod
-    def open(cls, path: Path) -> "StoredCheckpoint":
+    def open(cls, path: Path) -> StoredCheckpoint:
         """Raises DamageError, or StorageError if the manifest cannot be read just now."""
         with _reading(path / manifests.NAME) as file:
             raw = file.read(min(file.seek(0, 2) + file.seek(0), manifests.MAX_BYTES + 1))
@@ -50,7 +53,7 @@ class StoredCheckpoint:
     def processes(self) -> int:
         return self.manifest.environment["processes"]
 
-    def verify(self) -> "StoredCheckpoint":
+    def verify(self) -> StoredCheckpoint:
         """Check every file against its size and checksum. Raises as `open` does."""
         largest_first = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
         threads.spread(self._verify_files, largest_first, self.manifest.size)
@@ -110,14 +113,14 @@ class StoredCheckpoint:
 
     def array(self, at: Stored) -> np.ndarray:
         """A tensor as a new NumPy array; bfloat16 comes as uint16."""
-        array = np.empty(at.entry.shape, numpy_dtype(at.entry.dtype))
-        self._read_pieces(iter([(at.file, at.entry.offset, raw_bytes(array))]))
-        return array
+        return self.arrays({"": at})[""]
 
     def arrays(self, wanted: Mapping[str, Stored]) -> dict[str, np.ndarray]:
         """Many tensors as new NumPy arrays."""
-        arrays = {name: np.empty(at.entry.shape, numpy_dtype(at.entry.dtype)) for name, at in wanted.items()}
-        self.read_into([(wanted[name], raw_bytes(array)) for name, array in arrays.items()])
+        from resumer.checkpoints import tensor_file  # NumPy would be a third of the time that `resumer status` takes
+
+        arrays = {name: tensor_file.empty_array(at.entry) for name, at in wanted.items()}
+        self.read_into([(wanted[name], tensor_file.raw_bytes(array)) for name, array in arrays.items()])
         return arrays
 
 

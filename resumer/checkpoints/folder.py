@@ -102,6 +102,9 @@ class RunFolder:
                 disk.rename(path, place)
             with suppress(OSError):  # it does no harm until the next start tries again
                 disk.remove(path)
+        for name in ("run.json", "live.json", "config.yaml", "config.resolved.yaml"):
+            with suppress(OSError):
+                disk.remove(self.path / f".{name}.partial")
 
     def _entries(self) -> list[str]:
         with disk.reporting(f"list {self.show(self.checkpoints)}"):

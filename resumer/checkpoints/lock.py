@@ -106,8 +106,13 @@ def stop_requested(folder: RunFolder) -> bool:
     return os.path.exists(folder.path / "stop")
 
 
+def drop_stop_request(folder: RunFolder) -> None:
+    with suppress(OSError):
+        disk.remove(folder.path / "stop")
+
+
 def clear_signs(folder: RunFolder) -> None:
     """Remove the heartbeat and any request to stop: both concern one start only."""
-    for name in ("live.json", ".live.json.partial", "stop"):
-        with suppress(OSError):
-            disk.remove(folder.path / name)
+    drop_stop_request(folder)
+    with suppress(OSError):
+        disk.remove(folder.path / "live.json")

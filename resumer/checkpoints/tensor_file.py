@@ -24,6 +24,10 @@ def numpy_dtype(dtype: str) -> np.dtype:
     return np.dtype(_STAND_INS.get(dtype, dtype))
 
 
+def empty_array(entry: TensorEntry) -> np.ndarray:
+    return np.empty(entry.shape, numpy_dtype(entry.dtype))
+
+
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     """An array's bytes as flat uint8, in place if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

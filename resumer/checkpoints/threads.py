@@ -20,11 +20,14 @@ def thread_count(total_bytes: int) -> int:
 def spread(work: Callable[[Iterator[T]], None], jobs: Sequence[T], total_bytes: int) -> None:
     """Run `work` on each thread, this one included. All draw from one iterator over `jobs`."""
     shared = iter(jobs)
-    with ThreadPoolExecutor(_MAX_THREADS) as pool:
-        others = [pool.submit(work, shared) for _ in range(thread_count(total_bytes) - 1)]
+    if not (helpers := thread_count(total_bytes) - 1):
+        return work(shared)
+    with ThreadPoolExecutor(helpers) as pool:
+        others = [pool.submit(work, shared) for _ in range(helpers)]
         work(shared)
         for other in others:
             other.result()
+    return None
 
 
 def pieces(size: int) -> Iterable[slice]:

@@ -1,4 +1,4 @@
-"""Every setting, with its type, its default and a line of help."""
+"""Every setting, with its type, its default and a line of help. docs/config.md and the JSON Schema come from here."""
 
 import os
 from collections.abc import Callable
@@ -63,9 +63,7 @@ Patterns = Annotated[list[str], BeforeValidator(_listed)]
 class Section(BaseModel):
     """Unknown keys are refused, and an empty section or list means its default."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True, validate_default=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, validate_default=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -44,14 +44,16 @@ class Launcher:
 
     def run(self) -> int:
         """Gives the exit code."""
+        if lock.stop_requested(self._folder) and not lock.is_locked(self._folder):
+            lock.drop_stop_request(self._folder)  # it was meant for an earlier start
         with self._signals.listening():
             while True:
-                step, stale_request = self._newest_step(), lock.stop_requested(self._folder)
+                step = self._newest_step()
                 with job.started(self._launch.command, self._launch.ranks) as running:
                     self._signals.children = running.children
                     ending = self._watch(running)
                 self._failures = self._failures.after(saved_more=self._newest_step() > step)
-                stop_requested = lock.stop_requested(self._folder) and not stale_request
+                stop_requested = lock.stop_requested(self._folder)
                 if not self._announce_restart(ending, stop_requested or bool(self._signals.received)):
                     return ending.exit_code
                 if (exit_code := self._pause(self._failures.pause)) is not None:
@@ -63,6 +65,8 @@ class Launcher:
         kill_at, look_at = math.inf, 0.0
         stop_at = self._out_of_time_at if self._failures.count else math.inf
         while not running.is_over and (now := time.monotonic()) < kill_at:
+            if self._failures.count and running.phase not in ("training", "leaving"):
+                self._hear_stop_request()
             self._signals.pass_on()
             if running.is_broken or self._signals.insist:
                 kill_at = min(kill_at, now + job.GRACE)
@@ -77,6 +81,11 @@ class Launcher:
                     lock.request_stop(self._folder)
             time.sleep(_TICK)
         return running.ending()
+
+    def _hear_stop_request(self) -> None:
+        """A child that is still loading would take the request for a stale one, and drop it."""
+        if not self._signals.received and hasattr(signal, "SIGUSR1") and lock.stop_requested(self._folder):
+            self._signals.received.append(signal.SIGUSR1)
 
     def _announce_restart(self, ending: Ending, asked_to_stop: bool) -> bool:
         """Say how a start ended and what follows. True if that is another."""
@@ -101,6 +110,9 @@ class Launcher:
         """Gives an exit code if there is to be no restart after all."""
         until = time.monotonic() + seconds
         while not self._signals.received and time.monotonic() < self._out_of_time_at:
+            if lock.stop_requested(self._folder):
+                self._tell("stopped (resumer stop); the same command continues from the last checkpoint")
+                return policy.STOPPED
             if time.monotonic() >= until:
                 return None
             time.sleep(_TICK)
