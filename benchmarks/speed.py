@@ -28,7 +28,7 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
         verdict = "" if self.target is None else f"≤ {self.target}: {'met' if ratio <= self.target else 'MISSED'}"
-        amounts = [f"{amount:.3g} {self.unit}" for amount in (self.ours, self.theirs)]
+        amounts = [f"{amount:{',.0f' if amount >= 100 else '.3g'}} {self.unit}" for amount in (self.ours, self.theirs)]
         return f"| {self.what} | {amounts[0]} | {self.rival} | {amounts[1]} | {ratio:.2f} | {verdict} |"
 
 
@@ -65,20 +65,24 @@ def checkpoints(folder: Path, repeats: int) -> Iterator[Row]:
 
 
 def often(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process(f"{LARGE}:saving_often", str(folder), 30, 5, min(repeats, 3))
+    times = in_new_process(f"{LARGE}:saving_often", str(folder), 20, 5, min(repeats, 3))
     for name, how in [
         ("background", "in the background"),
         ("foreground", "in the foreground"),
         ("paddle.save", "by `paddle.save`"),
     ]:
-        yield Row(f"30 steps, saved every 5 {how}", times[name], "saved only at the end", times["once"])
+        yield Row(f"20 steps, saved every 5 {how}", times[name], "saved only at the end", times["once"])
 
 
 def loop(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process("benchmarks.small_loop:compare", str(folder), 3 * repeats)
+    times = in_new_process("benchmarks.small_loop:compare", str(folder), repeats)
     for name in ("supervisor", "trainer"):
-        yield Row(f"1,000 MLP steps, {name.title()}", times[name], "bare loop", times["bare"], 1.05)
-    yield Row("1,000 MLP steps, Trainer", times["trainer"], "`paddle.Model.fit`", times["fit"], 1)
+        yield Row(f"1,000 MLP steps, {name.title()}", times[name][0], "bare loop", times[name][1], 1.05)
+    fit_beside_trainer = times["fit"][0] / times["fit"][1] * times["trainer"][1]  # the bare loop is the yardstick
+    yield Row("1,000 MLP steps, Trainer", times["trainer"][0], "`paddle.Model.fit`", fit_beside_trainer, 1)
+    parts = in_new_process("benchmarks.small_loop:profile", str(folder))
+    bare = parts.pop("bare step")
+    yield from (Row(f"… of which {name}", share, "a bare step", bare, unit="µs") for name, share in parts.items())
 
 
 def start(folder: Path, repeats: int) -> Iterator[Row]:

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from resumer.errors import ConfigError
+from resumer.state import memory
 
 
 def _rebuilt(like: Any, items: Any) -> Any:
@@ -54,9 +55,7 @@ def to_host(batch: Any) -> Any:
 
 
 def _tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
-        return leaf
-    return paddle.to_tensor(leaf)
+    return memory.from_array(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" else leaf
 
 
 def to_device(batch: Any) -> Any:

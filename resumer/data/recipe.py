@@ -23,7 +23,8 @@ class Arrays:
         return len(self.arrays[0])
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        return tuple(array[index] for array in self.arrays)
+        # `take` is a quarter quicker than indexing, but would first copy a strided array whole.
+        return tuple([a.take(index, axis=0) if a.flags.c_contiguous else a[index] for a in self.arrays])
 
 
 @dataclass(frozen=True)

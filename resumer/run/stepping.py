@@ -141,6 +141,8 @@ class Stepping:
 
     def check_values(self) -> None:
         """Refuse a value as soon as `state` holds it. A large `state` is checked in full only now and then."""
+        if not self._state.user and not self._state.live.tracked_names:
+            return
         kinds, began = list(map(type, self._state.user.values())), time.monotonic()
         if began >= self._checked[0] or kinds != self._checked[1]:
             self._state.check_user_values()

@@ -10,7 +10,6 @@ class Witness:
     """Watches a few small tensors: copying the whole state at every step would cost as much as a save."""
 
     def __init__(self, live: LiveObjects) -> None:
-        self._live = live
         watched = [
             min(
                 (p for p in optimizer.parameters if not p.stop_gradient), key=lambda p: math.prod(p.shape), default=None
@@ -18,13 +17,12 @@ class Witness:
             for optimizer in live.optimizers.values()
         ]
         watched.append(next((t for name, t in live.layers.statistics().items() if name.endswith("._mean")), None))
-        self._watched = [tensor for tensor in watched if tensor is not None]
+        self._watchers = [memory.watcher(tensor) for tensor in watched if tensor is not None]
+        self._watchers += [live.program.smallest_weight] if live.program else []
         self._seen: list[bytes] = []
 
     def _look(self) -> list[bytes]:
-        if self._live.program:
-            return [self._live.program.smallest_weight()]
-        return [memory.bytes_of(tensor).tobytes() for tensor in self._watched]
+        return [watcher() for watcher in self._watchers]
 
     def note(self) -> None:
         self._seen = self._look()

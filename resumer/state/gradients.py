@@ -23,11 +23,10 @@ def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, pa
     return [(p, gradient) for p in parameters if not p.stop_gradient and (gradient := p._grad_ivar()) is not None]
 
 
-@paddle.no_grad()
 def norm(parameters: Iterable[paddle.Tensor]) -> float:
     """The global norm. It is finite exactly if every gradient is."""
-    gradients = [_dense(gradient) for _, gradient in present(parameters)]
-    squares = [paddle._C_ops.squared_l2_norm(gradient) for gradient in gradients]
+    gradients = [_dense(gradient).detach() for _, gradient in present(parameters)]
+    squares = list(map(paddle._C_ops.squared_l2_norm, gradients))
     if squares and not squares[0].place.is_cpu_place():  # wait for the device once, not once a tensor
         squares = [paddle.add_n([square.astype("float32") for square in squares])]
     total = sum(square.item() for square in squares)

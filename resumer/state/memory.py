@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import mmap
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -52,6 +54,22 @@ def blob_if_tensor(value: object) -> Blob | None:
     return blob_of(tensor) if has_bytes else None
 
 
+def from_array(array: np.ndarray) -> paddle.Tensor:
+    """`paddle.to_tensor` without its Python preamble, which costs more than copying a small batch.
+
+    It does copy: NumPy aligns memory differently from call to call, and a kernel's bits may depend on that.
+    """
+    return paddle.Tensor(array, paddle.framework._current_expected_place(), False, False, None, True)
+
+
+def watcher(tensor: paddle.Tensor) -> Callable[[], bytes]:
+    """A quick way to read a small tensor's bytes again and again."""
+    if not _is_flat_on_cpu(tensor):
+        return lambda: bytes_of(tensor).tobytes()
+    size = len(_view(tensor))
+    return lambda: ctypes.string_at(tensor.data_ptr(), size)
+
+
 def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:
     """A new tensor on the current device, or on the CPU."""
     if on_cpu and paddle.get_device() != "cpu":
@@ -95,7 +113,17 @@ def fill(checkpoint: StoredCheckpoint, targets: Iterable[tuple[Stored, paddle.Te
             direct.append((stored, _view(tensor)))
         else:
             assign(tensor, checkpoint.array(stored))
+    for _, view in direct:
+        _prefer_huge_pages(view)
     checkpoint.read_into(direct)
+
+
+def _prefer_huge_pages(view: np.ndarray) -> None:
+    """Faulting fresh memory in 4 kB at a time takes longer than reading the file into it."""
+    if sys.platform == "linux" and len(view) >= 4 * 2**20:
+        skipped = -view.ctypes.data % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(view.ctypes.data + skipped), ctypes.c_size_t(len(view) - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def load(checkpoint: StoredCheckpoint, stored: Stored) -> paddle.Tensor:
