@@ -1,5 +1,6 @@
 """The Supervisor: owns the step, and decides when to restore, save, log and stop."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -198,7 +199,7 @@ class Supervisor:
         if self._state.validating:  # train_step serves as val_step by default
             return
         self._life.check_running("minimize")
-        if not isinstance(loss, paddle.Tensor) or any(length != 1 for length in loss.shape):
+        if not isinstance(loss, paddle.Tensor) or math.prod(loss.shape) != 1:
             found = (
                 f"has shape {list(loss.shape)}" if isinstance(loss, paddle.Tensor) else f"is a {type(loss).__name__}"
             )

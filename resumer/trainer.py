@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -215,8 +216,8 @@ class Trainer:
             if self.supervisor.status == "running":
                 raise ConfigError("run() and evaluate() cannot be called while this trainer runs")
             del self.supervisor
-        objects = self._made.build()
-        host = Host(self._made.plan, self._start, self._settle)
+        began, objects = time.monotonic(), self._made.build()
+        host = Host(self._made.plan, self._start, self._settle, time.monotonic() - began)
         self.supervisor = Supervisor._hosted(self.config, host, self._state, **objects)
         self._life, self._run = self.supervisor._life, self.supervisor._state
         self._feed = self._made.connect(self._run)

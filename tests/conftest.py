@@ -5,6 +5,7 @@ import pytest
 from tests.processes import ROOT
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each child process would compile the package again
 pytest.register_assert_rewrite("tests.toy")
 
 

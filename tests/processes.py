@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 # A server that has loaded Paddle forks each child, which saves two seconds a process.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["resumer.trainer", "tests.toy"])
+_CONTEXT.set_forkserver_preload(["pytest", "resumer.cli.rewind", "resumer.trainer", "tests.toy"])
 
 
 def _enter(function, args, kwargs):

@@ -2,7 +2,6 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from sklearn.metrics import roc_auc_score
 
 import resumer
 from tests import toy
@@ -96,7 +95,12 @@ class Ranked(Toy):
         logits = self.model(x)
         self.auc.update(F.softmax(logits[:, :2]).numpy(), (y == 1).astype("int64").numpy()[:, None])
         self.top.update(self.top.compute(logits, y))
-        return {"loss": F.cross_entropy(logits, y), "index": index.astype("float32").mean(), "auc": self.auc, "top": self.top}
+        return {
+            "loss": F.cross_entropy(logits, y),
+            "index": index.astype("float32").mean(),
+            "auc": self.auc,
+            "top": self.top,
+        }
 
 
 def test_validation_weights_by_samples_and_accumulates_metric_objects(tmp_path):
@@ -106,7 +110,8 @@ def test_validation_weights_by_samples_and_accumulates_metric_objects(tmp_path):
     logits = trainer.model(paddle.to_tensor(data.x)).numpy()
     metrics = trainer.result.metrics
     assert metrics["index"] == 9.5
-    assert metrics["auc"] == pytest.approx(roc_auc_score(data.y == 1, logits[:, 1] - logits[:, 0]), abs=1e-3)
+    scores = logits[:, 1] - logits[:, 0]
+    assert metrics["auc"] == pytest.approx((scores[data.y == 1][:, None] > scores[data.y != 1]).mean(), abs=1e-3)
     assert metrics["top/acc_top1"] == pytest.approx((logits.argmax(1) == data.y).mean())
 
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Unit = Literal["steps", "epochs", "seconds"]
 
@@ -17,8 +17,7 @@ _UNITS = {word: meaning for meaning, words in _SPELLINGS.items() for word in wor
 _FORM = re.compile(r"(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([a-z]*)")
 
 
-@dataclass(frozen=True)
-class Moment:
+class Moment(NamedTuple):
     """How far a run has come, in each unit that an interval can have."""
 
     steps: int = 0

@@ -39,6 +39,7 @@ class Host:
     plan: resuming.Planner
     restored: Callable[[], None]  # after a rollback
     settle: Callable[[], None]  # does what the step still owes
+    build_seconds: float  # which count towards the time limit, as they do towards the queue's
 
 
 class Lifecycle:
@@ -47,7 +48,8 @@ class Lifecycle:
         self.stepping, self.checkpointing, self._tenancy = Stepping(state), Checkpointing(state), Tenancy(state)
         self._mirroring = Mirroring(state)
         self.checkpointing.saver.on_commit = self._mirroring.committed
-        self.stops = Stops(state.folder, state.config.train.time_limit, state.ranks.is_chief)
+        spent = host.build_seconds if host else 0.0
+        self.stops = Stops(state.folder, state.config.train.time_limit, spent, state.ranks.is_chief)
         self.status: Status = "ready"
         self.phase = Phase.ENTERED
         self.resumed_from: StoredCheckpoint | None = None

@@ -22,8 +22,8 @@ def outranking(first: str | None, second: str | None) -> str | None:
 
 
 class Stops:
-    def __init__(self, folder: RunFolder, time_limit: Interval | None, speaks: bool) -> None:
-        self._folder, self._limit, self._speaks = folder, time_limit, speaks
+    def __init__(self, folder: RunFolder, time_limit: Interval | None, spent: float, speaks: bool) -> None:
+        self._folder, self._limit, self._spent, self._speaks = folder, time_limit, spent, speaks
         self._next_look = 0.0
         self._interrupted = False
         self.reason: str | None = None
@@ -36,7 +36,7 @@ class Stops:
 
     def pending(self, seconds: float) -> str | None:
         """Why the run should stop, `seconds` after its start; None if it should not."""
-        if self._limit and seconds >= self._limit.amount:
+        if self._limit and self._spent + seconds >= self._limit.amount:
             self.request(f"the time limit of {self._limit}")
         if seconds >= self._next_look:
             self._next_look = seconds + _LOOK_EVERY

@@ -1,5 +1,6 @@
 """Metrics as numbers, and their means over steps or samples."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,9 @@ import numpy as np
 import paddle
 
 from resumer.errors import ConfigError
+
+_ARRAYS = (paddle.Tensor, np.ndarray)
+_NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
 
 def scalars(metrics: Mapping[Any, Any], origin: str) -> dict[str, Any]:
@@ -17,13 +21,13 @@ def scalars(metrics: Mapping[Any, Any], origin: str) -> dict[str, Any]:
 def _scalar(name: Any, value: Any, origin: str) -> Any:
     if not isinstance(name, str) or name in ("step", "split"):
         raise ConfigError(f"{origin}: {name!r} cannot name a metric; use any text but 'step' and 'split'")
-    if isinstance(value, paddle.Tensor | np.ndarray):
-        if any(length != 1 for length in value.shape):
+    if isinstance(value, _ARRAYS):
+        if math.prod(value.shape) != 1:
             raise ConfigError(f"{origin}: {name!r} has shape {list(value.shape)}, but a metric is one number")
         if isinstance(value, paddle.Tensor) and not value.place.is_cpu_place():
             return value.detach().clone()
         value = value.item()
-    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+    if not isinstance(value, _NUMBERS):
         raise ConfigError(f"{origin}: {name!r} is a {type(value).__name__}, but a metric is one number")
     return float(value)
 

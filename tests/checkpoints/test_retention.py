@@ -43,7 +43,10 @@ def scripted(run_dir, scores, *overrides, **options):
 
 
 def test_the_best_survives_a_kill_and_a_nan_is_never_best(tmp_path):
-    scores, settings = "[.nan, 0.9, 0.8, .nan, 0.7, 0.85, 0.1, 0.1, 0.1]", ("checkpoint={keep_last: 1, background: false}",)
+    scores, settings = (
+        "[.nan, 0.9, 0.8, .nan, 0.7, 0.85, 0.1, 0.1, 0.1]",
+        ("checkpoint={keep_last: 1, background: false}",),
+    )
     assert processes.call(scripted, tmp_path, scores, *settings, callbacks=[SignalAt(5, signal.SIGKILL)]) == -9
     assert saved_steps(tmp_path) == [4]
     assert scripted(tmp_path, scores, *settings).result.best == Score(4, pytest.approx(0.9))
@@ -59,7 +62,10 @@ def test_the_rules_add_up(tmp_path):
 
 
 def test_early_stopping_ends_at_the_same_step_however_often_it_is_killed(tmp_path):
-    scores, settings = "[0.1, 0.5, 0.4, 0.6, 0.5, 0.6, 0.5, 0.9, 0.9]", ("validate.patience=3", "checkpoint={every: 2, background: false}")
+    scores, settings = (
+        "[0.1, 0.5, 0.4, 0.6, 0.5, 0.6, 0.5, 0.9, 0.9]",
+        ("validate.patience=3", "checkpoint={every: 2, background: false}"),
+    )
     assert scripted(tmp_path / "straight", scores, *settings).result.step == 14
     for step in range(3, 15, 2):
         killing = [SignalAt(step, signal.SIGKILL)]

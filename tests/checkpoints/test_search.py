@@ -47,7 +47,9 @@ def resealed(run, change):
 def test_the_stock_library_opens_the_tensors(run):
     tensors = resumer.read_checkpoint(newest(run) / "model.safetensors").tensors
     for section in ("model", "optimizer"):
-        stock = {f"{section}/{name}": a.tobytes() for name, a in load_file(newest(run) / f"{section}.safetensors").items()}
+        stock = {
+            f"{section}/{name}": a.tobytes() for name, a in load_file(newest(run) / f"{section}.safetensors").items()
+        }
         assert stock == {name: a.tobytes() for name, a in tensors.items() if name.startswith(section)}
     assert load_file(newest(run) / "model.safetensors").keys() == toy.Net().state_dict().keys()
     assert str(run.parent).encode() not in b"".join(contents(run / "checkpoints").values())
@@ -79,7 +81,9 @@ def test_with_no_whole_checkpoint_nothing_changes_and_nothing_starts(run):
     for path in run.glob("checkpoints/*/optimizer.safetensors"):
         path.unlink()
     before = contents(run)
-    with pytest.raises(resumer.CheckpointError, match=r"(?s)optimizer.safetensors is missing.*resumer rewind .* --to 0"):
+    with pytest.raises(
+        resumer.CheckpointError, match=r"(?s)optimizer.safetensors is missing.*resumer rewind .* --to 0"
+    ):
         train(run)
     assert contents(run) == before
 
@@ -106,7 +110,9 @@ def test_a_new_head_starts_anew_and_all_else_goes_on(run):
     before = toy.tensor_bytes(run)
     trainer = train(run, "model.classes=5", "resume.reinit=[head.*]", "train.steps=14")
     after = toy.tensor_bytes(run)
-    assert {name: after[name] for name in after if "head" not in name} == {n: before[n] for n in before if "head" not in n}
+    assert {name: after[name] for name in after if "head" not in name} == {
+        n: before[n] for n in before if "head" not in n
+    }
     assert [name for name in after if "head" in name] == ["model/head.bias", "model/head.weight"]
     assert trainer.result.step == 14
 

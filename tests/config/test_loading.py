@@ -79,12 +79,18 @@ BOMB = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'
         ("train:\n  steps: 2\n  epochs：1\nseed: 1\n", "line 3: this line has a full-width colon"),
         (LENGTH + "model: {sizes: [1，2]}", "line 2: this line has a full-width comma"),
         ("train:\n\u3000epochs: 1\n", "line 2: this line has a full-width space"),
-        ("train:\n  epochs: 1\n  bach_size: 3\n", "c.yaml, line 3: train.bach_size: unknown key; did you mean batch_size"),
+        (
+            "train:\n  epochs: 1\n  bach_size: 3\n",
+            "c.yaml, line 3: train.bach_size: unknown key; did you mean batch_size",
+        ),
         (LENGTH + "batch_size: 3\n", "did you mean train.batch_size"),
         (LENGTH + "validation: {}\n", "did you mean validate"),
         ("train: {epochs: 1.5}", "line 1: train.epochs: must be a valid integer"),
         ("train: {epochs: true}", "must be a number"),
-        (LENGTH + "optimizer:\n  learning_rate: '1e-4'", "line 3: optimizer.learning_rate: must be a number, not the text"),
+        (
+            LENGTH + "optimizer:\n  learning_rate: '1e-4'",
+            "line 3: optimizer.learning_rate: must be a number, not the text",
+        ),
         (LENGTH + "log: {every: 0}", "more than zero"),
         (LENGTH + "log: {every: soon}", "not an interval"),
         ("train: {epochs: 1, time_limit: 4}", "wrong unit"),
@@ -129,7 +135,9 @@ def test_bases_are_layered_and_paths_are_relative_to_their_own_file(tmp_path):
     (tmp_path / "shared").mkdir()
     (tmp_path / "shared/a.yaml").write_text("trainer: t.py:T\ntrain: {epochs: 1, batch_size: 4}\nseed: 1")
     (tmp_path / "shared/b.yaml").write_text("_BASE_: a.yaml\nseed: 2\noptimizer: {groups: [{match: x}]}")
-    config = load("base: [shared/b.yaml]\ntrain: {epochs: 7}\noptimizer:\n", "optimizer.groups.0.lr_scale=2", name="实验.yaml")
+    config = load(
+        "base: [shared/b.yaml]\ntrain: {epochs: 7}\noptimizer:\n", "optimizer.groups.0.lr_scale=2", name="实验.yaml"
+    )
     assert (config.train.epochs, config.train.batch_size, config.seed) == (7, 4, 2)
     assert (config.trainer, config.run_dir) == (f"{tmp_path / 'shared/t.py'}:T", "runs/实验")
     assert config.optimizer.groups[0].lr_scale == 2
@@ -144,7 +152,13 @@ def test_a_long_chain_of_bases_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "amount", "unit"),
-    [(500, 500, "steps"), ("1e3 steps", 1000, "steps"), ("2 Epochs", 2, "epochs"), ("30s", 30, "seconds"), ("1.5 h", 5400, "seconds")],
+    [
+        (500, 500, "steps"),
+        ("1e3 steps", 1000, "steps"),
+        ("2 Epochs", 2, "epochs"),
+        ("30s", 30, "seconds"),
+        ("1.5 h", 5400, "seconds"),
+    ],
 )
 def test_intervals(text, amount, unit):
     assert Interval.parse(text) == Interval.parse(str(Interval.parse(text))) == Interval(amount, unit)

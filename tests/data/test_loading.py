@@ -224,10 +224,18 @@ def test_arrays_and_getitems_hand_over_whole_batches(tmp_path):
 
 def test_collation_keeps_the_structure():
     Pair = namedtuple("Pair", "a b")
-    samples = [{"x": Pair(np.ones(2, "float16"), paddle.ones([1])), "y": [i, i / 2, True], "name": f"n{i}"} for i in (1, 2)]
+    samples = [
+        {"x": Pair(np.ones(2, "float16"), paddle.ones([1])), "y": [i, i / 2, True], "name": f"n{i}"} for i in (1, 2)
+    ]
     batch = collation.to_device(collation.collate(samples))
     assert (batch["name"], type(batch["x"]), batch["x"].a.shape) == (["n1", "n2"], Pair, [2, 2])
-    assert [t.dtype for t in (*batch["x"], *batch["y"])] == [paddle.float16, paddle.float32, paddle.int64, paddle.float32, paddle.bool]
+    assert [t.dtype for t in (*batch["x"], *batch["y"])] == [
+        paddle.float16,
+        paddle.float32,
+        paddle.int64,
+        paddle.float32,
+        paddle.bool,
+    ]
     with pytest.raises(resumer.ConfigError, match=r"sample\[0\]\['ids'\] differs in shape"):
         collation.collate([({"ids": np.ones(n)},) for n in (1, 2)])
 
@@ -255,7 +263,9 @@ class Breaking(Counting):
         return index
 
 
-@pytest.mark.parametrize(("length", "kind", "message"), [(8, KeyError, "missing"), (9, resumer.ResumerError, "worker died")])
+@pytest.mark.parametrize(
+    ("length", "kind", "message"), [(8, KeyError, "missing"), (9, resumer.ResumerError, "worker died")]
+)
 def test_a_workers_failure_reaches_the_loop_after_a_save(tmp_path, length, kind, message):
     children, shared_memory = set(psutil.Process().children()), set(os.listdir("/dev/shm"))
     with pytest.raises(kind, match=message) as failure:

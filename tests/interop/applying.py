@@ -18,6 +18,8 @@ def init_from(path, model, optimizer=None, schedule=None, **init):
     """Start a run with `init.from` and leave it at once. Gives what the matching made of the file."""
     settings = {"from": path, "state": "all" if optimizer else "weights", **init}
     with resumer.Supervisor(tempfile.mkdtemp(dir="."), model=model, optimizer=optimizer, init=settings) as sv:
-        transfer = match(read_foreign(path), targets_of(model), optimizer=optimizer and type(optimizer).__name__, **init)
+        transfer = match(
+            read_foreign(path), targets_of(model), optimizer=optimizer and type(optimizer).__name__, **init
+        )
         assert sv.global_step == transfer.step
     return transfer

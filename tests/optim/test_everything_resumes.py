@@ -207,7 +207,9 @@ def test_warm_up_clipping_and_loss_scaling_update_as_in_a_plain_loop(tmp_path):
     trainer = train(tmp_path, "model.dropout=0.0", "train.clip_grad_norm=0.8", "train.amp={}", kind=Recorded)
     schedule = lr.LinearWarmup(lr.CosineAnnealingDecay(0.02, T_max=14), 4, 0.0, 0.02)
     clip = nn.ClipGradByGlobalNorm(0.8)
-    plain = plain_loop(trainer, lambda m: paddle.optimizer.AdamW(schedule, parameters=m.parameters(), grad_clip=clip), schedule)
+    plain = plain_loop(
+        trainer, lambda m: paddle.optimizer.AdamW(schedule, parameters=m.parameters(), grad_clip=clip), schedule
+    )
     assert_same_weights(trainer.model, plain)
     norms = [row["grad_norm"] for row in rows(tmp_path)]
     assert min(norms) < 0.8 < max(norms)
@@ -287,7 +289,12 @@ def look_ahead(model):
 
 @pytest.mark.parametrize(
     ("make", "update"),
-    [(lbfgs, with_closure), (adam, clearing_to_zero), (adam, accumulating_across_steps), (look_ahead, clearing_to_zero)],
+    [
+        (lbfgs, with_closure),
+        (adam, clearing_to_zero),
+        (adam, accumulating_across_steps),
+        (look_ahead, clearing_to_zero),
+    ],
 )
 def test_stepping_the_optimizer_oneself_is_just_as_exact(tmp_path, make, update):
     own_loop(tmp_path / "straight", make, update)

@@ -22,7 +22,9 @@ def values_of(run_dir):
 def test_every_accepted_group_option_changes_the_update(tmp_path, name, options):
     def weights(label, option):
         group = f"optimizer.groups=[{ {'match': 'head.weight', **option} }]"
-        trainer = train(tmp_path / label, f"optimizer.name={name}", CONSTANT, group, "train.steps=8", "validate.every=99")
+        trainer = train(
+            tmp_path / label, f"optimizer.name={name}", CONSTANT, group, "train.steps=8", "validate.every=99"
+        )
         return trainer.model.head.weight.numpy().tobytes()
 
     usual = weights("usual", {})

@@ -55,7 +55,7 @@ class Fate:
 
     def on_step_end(self, metrics):
         supervisor = self.trainer.supervisor
-        if self.trainer.global_step != self.step or RANK + 1 != paddle.distributed.get_world_size():
+        if self.trainer.global_step != self.step or paddle.distributed.get_world_size() != RANK + 1:
             return
         if self.what == "stop":
             supervisor.request_stop()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -20,6 +19,7 @@ from tests.toy import assert_same_run, rows, saved_steps
 pytestmark = pytest.mark.xdist_group("ranks")  # they share `folder`
 
 SHARDED = ["train.shard_optimizer=true", "train.clip_grad_norm=0.5"]
+ORPHANS = []
 PORTABLE = ["model.norm=false", "train.micro_batch_size=2"]
 
 
@@ -30,16 +30,30 @@ def launch(folder, *runs):
     return subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True)
 
 
-def finish(folder, *runs):
-    assert launch(folder, *runs).wait(300) == 0
+def waiting(folder, *runs):
+    """Launch, and return once the last run waits for a signal."""
+    launcher = launch(folder, *runs)
+    processes.wait_for(lambda: (folder / "waiting").exists() or launcher.poll() is not None, 240)
+    (folder / "waiting").unlink()
+    return launcher
+
+
+def terminate_and_kill(folder, earlier_runs, run):
+    """SIGTERM to the launcher at step 5; at the next start, kill -9 of one rank at step 11."""
+    launcher = waiting(folder, *earlier_runs, run | {"fate": [5, "wait"]})
+    launcher.terminate()
+    launcher.wait(60)
+    assert saved_steps(folder / run["run_dir"])[-1] == 5
+    assert launch(folder, run | {"fate": [11, "die"]}).wait(100) != 0
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Undisturbed runs, and others that one rank alone asked to stop."""
+    """Every run that the tests look at, in five launches."""
     folder = tmp_path_factory.mktemp("ranks")
-    finish(
-        folder,
+    plain, sharded = {"run_dir": "plain-killed"}, {"run_dir": "sharded-killed", "overrides": SHARDED}
+    elastic = {"run_dir": str(folder / "elastic"), "overrides": PORTABLE + SHARDED}
+    first = [
         {"run_dir": "plain"},
         {"run_dir": "portable", "overrides": PORTABLE},
         {"run_dir": "skip", "kind": "Poisoned", "overrides": ["guard.on_nan=skip"]},
@@ -50,8 +64,15 @@ def folder(tmp_path_factory):
         *({"run_dir": "own-stopped", "kind": "own_loop", "fate": fate} for fate in (5, None)),
         {"run_dir": "sharded", "overrides": SHARDED},
         {"run_dir": "portable-sharded", "overrides": PORTABLE + SHARDED},
-        {"run_dir": "elastic", "overrides": PORTABLE + SHARDED, "fate": [4, "stop"]},
-    )
+        elastic | {"fate": [4, "stop"]},
+    ]
+    terminate_and_kill(folder, first, plain)
+    assert job.run(**elastic, fate=[9, "stop"]).supervisor.resumed_from.step == 4  # in this one process
+    terminate_and_kill(folder, [plain, elastic], sharded)
+    launcher = waiting(folder, sharded, {"run_dir": "orphaned", "fate": [2, "wait"]})
+    ORPHANS.extend(psutil.Process(launcher.pid).children())
+    launcher.kill()
+    launcher.wait()
     return folder
 
 
@@ -105,35 +126,18 @@ def test_the_launchers_dump_of_the_environment_is_not_left_in_the_run_folder(fol
     assert [path for path in files if b"hunter2" in path.read_bytes()] == []
 
 
-@pytest.mark.parametrize(("name", "overrides"), [("plain", []), ("sharded", SHARDED)])
-def test_sigterm_to_the_launcher_and_a_killed_rank_each_resume_identically(folder, tmp_path, name, overrides):
-    run = {"run_dir": "run", "overrides": overrides}
-    launcher = launch(tmp_path, run | {"fate": [5, "wait"]})
-    processes.wait_for((tmp_path / "waiting").exists)
-    launcher.terminate()
-    launcher.wait(60)
-    assert saved_steps(tmp_path / "run")[-1] == 5
-    assert launch(tmp_path, run | {"fate": [11, "die"]}).wait(100) != 0
-    finish(tmp_path, run)
-    assert_same_run(tmp_path / "run", folder / name)
-    assert all(entry.startswith("step-") for entry in os.listdir(tmp_path / "run/checkpoints"))
+@pytest.mark.parametrize("name", ["plain", "sharded"])
+def test_sigterm_to_the_launcher_and_a_killed_rank_each_resume_identically(folder, name):
+    assert_same_run(folder / f"{name}-killed", folder / name)
+    assert all(entry.startswith("step-") for entry in os.listdir(folder / f"{name}-killed/checkpoints"))
 
 
-def test_two_processes_then_one_then_two_see_the_same_samples(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    assert saved_steps("elastic") == [4]
-    job.run("elastic", overrides=PORTABLE + SHARDED, fate=[9, "stop"])
-    launcher = launch(
-        folder,
-        {"run_dir": "elastic", "overrides": PORTABLE + SHARDED},
-        {"run_dir": "orphaned", "fate": [2, "wait"]},
-    )
-    processes.wait_for((folder / "waiting").exists)
-    ranks = psutil.Process(launcher.pid).children()
-    launcher.send_signal(signal.SIGKILL)
-    launcher.wait()
-    assert len(ranks) >= 2
-    processes.wait_for(lambda: not any(map(processes.is_alive, ranks)))  # no rank outlives a killed launcher
-    assert seen("elastic") == seen("portable-sharded")
-    assert_close("elastic", "portable-sharded")
-    assert toy.tensor_bytes("elastic").keys() == toy.tensor_bytes("portable-sharded").keys()
+def test_two_processes_then_one_then_two_see_the_same_samples(folder):
+    assert seen(folder / "elastic") == seen(folder / "portable-sharded")
+    assert_close(folder / "elastic", folder / "portable-sharded")
+    assert toy.tensor_bytes(folder / "elastic").keys() == toy.tensor_bytes(folder / "portable-sharded").keys()
+
+
+def test_no_rank_outlives_a_killed_launcher(folder):
+    assert len(ORPHANS) >= 2
+    processes.wait_for(lambda: not any(map(processes.is_alive, ORPHANS)))

@@ -82,7 +82,10 @@ def test_an_edit_holds_from_the_very_next_step(tmp_path, capsys, optimizer, edit
 def test_unfreezing_needs_no_permission(tmp_path):
     train(tmp_path, "train.freeze=[body.*]", stop_at=7)
     train(tmp_path)
-    powers = {name: resumer.read_checkpoint(tmp_path).tensors[f"optimizer/{name}.weight/beta1_pow_acc"] for name in ("body", "head")}
+    powers = {
+        name: resumer.read_checkpoint(tmp_path).tensors[f"optimizer/{name}.weight/beta1_pow_acc"]
+        for name in ("body", "head")
+    }
     assert powers == {"body": pytest.approx(0.9**12), "head": pytest.approx(0.9**19)}
 
 
@@ -143,7 +146,10 @@ def test_another_monitor_starts_the_best_score_afresh(tmp_path, capsys):
 
 
 def test_an_edited_rate_keeps_the_reductions_of_a_plateau(tmp_path):
-    plateau = ("scheduler={name: ReduceOnPlateau, warmup: 0, patience: 0, factor: 0.5, threshold: 0.9}", "validate.every=3")
+    plateau = (
+        "scheduler={name: ReduceOnPlateau, warmup: 0, patience: 0, factor: 0.5, threshold: 0.9}",
+        "validate.every=3",
+    )
     train(tmp_path, *plateau, stop_at=10)
     train(tmp_path, *plateau, "optimizer.learning_rate=0.08")
     assert rates(tmp_path)[9:13] == [0.005, 0.02, 0.02, 0.01]

@@ -38,7 +38,9 @@ def test_a_warm_start_with_a_new_head(tmp_path, source, undisturbed, state, step
     assert trainer._first[0] == step
     assert np.array_equal(trainer._first[1], resumer.read_checkpoint(source).tensors["model/body.weight"])
     assert [row["lr"] for row in rows(tmp_path / "tuned")] == [row["lr"] for row in rows(undisturbed)[step:]]
-    assert resumer.read_checkpoint(tmp_path / "tuned").tensors["optimizer/body.bias/beta1_pow_acc"] == pytest.approx(0.9**19)
+    assert resumer.read_checkpoint(tmp_path / "tuned").tensors["optimizer/body.bias/beta1_pow_acc"] == pytest.approx(
+        0.9**19
+    )
 
 
 def test_the_runs_own_checkpoint_wins_even_once_the_file_is_gone(tmp_path, source):

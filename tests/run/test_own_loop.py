@@ -47,7 +47,11 @@ def signalled(run_dir, step, number, workers):
 
 def test_a_signal_or_kill_in_the_rest_of_the_body_skips_and_repeats_nothing(tmp_path):
     loop(tmp_path / "straight")
-    for step, number, workers, code in [(5, signal.SIGINT, 2, 130), (10, signal.SIGTERM, 0, 143), (20, signal.SIGKILL, 1, -9)]:
+    for step, number, workers, code in [
+        (5, signal.SIGINT, 2, 130),
+        (10, signal.SIGTERM, 0, 143),
+        (20, signal.SIGKILL, 1, -9),
+    ]:
         assert processes.call(signalled, tmp_path / "stopped", step, number, workers) == code
     sv = loop(tmp_path / "stopped")
     assert (sv.status, sv.state["bodies"]) == ("finished", tuple(range(1, 31)))
@@ -217,7 +221,14 @@ VALUES = {
     "plain": [None, True, 3, 2**80, 0.1, "文本", b"\xff", 1j, float("inf")],
     "containers": ((1, (2,)), {3: "a", (1, 2): "b", "3": "c"}, {"$": 1}, {4, 5}, frozenset("a"), deque([1], 3)),
     "mappings": [OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, a=[1])],
-    "numpy": [np.float32(0.1), np.int8(3), np.bool_(True), np.arange(6).reshape(2, 3).T, np.array(["a", "bc"]), np.array(1.5)],
+    "numpy": [
+        np.float32(0.1),
+        np.int8(3),
+        np.bool_(True),
+        np.arange(6).reshape(2, 3).T,
+        np.array(["a", "bc"]),
+        np.array(1.5),
+    ],
     "generator": np.random.RandomState(1).get_state(),
     7: np.zeros((0, 2), "float16"),
 }
@@ -252,7 +263,10 @@ def test_loops_that_cannot_be_supervised_get_an_error(tmp_path):
     with pytest.raises(resumer.ConfigError, match="no boundary"), resumer.Supervisor(tmp_path / "a", steps=9) as sv:
         sv.step()
         sv.step()
-    with pytest.raises(resumer.ConfigError, match=r"without sv\.step"), resumer.Supervisor(tmp_path / "b", steps=9) as sv:
+    with (
+        pytest.raises(resumer.ConfigError, match=r"without sv\.step"),
+        resumer.Supervisor(tmp_path / "b", steps=9) as sv,
+    ):
         while not sv.should_stop():
             pass
     with pytest.raises(resumer.ConfigError, match="inside `with"):

@@ -91,10 +91,15 @@ def test_both_writers_share_tags_and_the_run_describes_itself(undisturbed):
 
 @pytest.mark.parametrize("harm", ["delete", "edit", "tear"])
 def test_curves_that_were_harmed_do_not_stop_a_resume(tmp_path, undisturbed, harm):
-    assert processes.call(train, tmp_path, "checkpoint.background=false", callbacks=[toy.SignalAt(11, signal.SIGKILL)]) == -9
+    assert (
+        processes.call(train, tmp_path, "checkpoint.background=false", callbacks=[toy.SignalAt(11, signal.SIGKILL)])
+        == -9
+    )
     path = tmp_path / "metrics.jsonl"
     lines = path.read_text().splitlines(keepends=True)
-    path.unlink() if harm == "delete" else path.write_text("".join(lines[2:]) if harm == "edit" else "".join(lines[:3])[:-9])
+    path.unlink() if harm == "delete" else path.write_text(
+        "".join(lines[2:]) if harm == "edit" else "".join(lines[:3])[:-9]
+    )
     train(tmp_path)
     kept = {"delete": [], "edit": [3, 4, 5, 6, 7, 8], "tear": [1, 2]}[harm]
     assert [row["step"] for row in rows(tmp_path)] == [*kept, *range(9, 19)]
