@@ -74,7 +74,7 @@ class Supervisor:
         self._state = assemble(config, user_state, **objects)
         self._life = Lifecycle(self._state, host)
         self._context = self._life.entered()
-        self._idle = 0
+        self._is_hosted, self._idle = host is not None, 0
         self._told_of_monitor = False
 
     @classmethod
@@ -136,7 +136,7 @@ class Supervisor:
 
     def should_stop(self) -> bool:
         """The boundary between two steps: saves if that is due, and says whether the loop must end."""
-        crossing = self._life.phase is not Phase.IN_STEP
+        crossing = self._life.phase is not Phase.IN_STEP and not self._is_hosted
         must_end = self._reach_boundary("should_stop")
         if crossing:
             self._life.seed()
@@ -181,12 +181,16 @@ class Supervisor:
 
     def _batches(self, feed: Feed) -> Iterator[Any]:
         while not self._reach_boundary("batches"):
+            if self._state.validating:
+                raise ConfigError("validation would use up a training stream: define val_step, and take none there")
             batch = self._life.take(feed.loader.name)
             yield self._life.stepping.present(feed, batch, batch.pieces[0])
         self._life.seed()
 
     def _reach_boundary(self, call: str) -> bool:
         self._life.check_entered(call)
+        if self._is_hosted:  # the Trainer's loop has the boundaries, so a hook must not make one
+            return self.status != "running"
         self._idle += 1
         if self._idle > _MAX_IDLE and self.status == "running":
             raise ConfigError(
@@ -237,8 +241,8 @@ class Supervisor:
         if split not in ("train", "validation"):
             raise ConfigError(f'sv.log: the split is "train" or "validation", not {split!r}')
         values = floats(scalars(metrics, "sv.log"))
-        if split == "validation" and self._state.ranks.size > 1:
-            self._life.unagreed_validation |= values  # it may be the chief's alone, so it counts at the boundary
+        if split == "validation" and (self._state.ranks.size > 1 or self._life.phase is Phase.IN_STEP):
+            self._life.unscored |= values  # only the boundary has every rank's word, and a step that can be saved
             self._state.logbook.write(split, self.global_step, values)
         elif split == "validation":
             self._log_validation(values)

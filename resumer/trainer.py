@@ -148,6 +148,7 @@ class Trainer:
 
     def _train_on(self, batch: Batch) -> dict[str, Any]:
         sv, stepping, updater = self.supervisor, self._life.stepping, self._run.updater
+        self._made.check_unreplaced()
         if stepping.guard.passed and stepping.guard.passed.policy == "rollback":
             return {"loss": math.nan}
         means = Means()
@@ -163,8 +164,7 @@ class Trainer:
                 sv.minimize(metrics["loss"])
             metrics = scalars(metrics, "train_step")
             means.add(metrics, piece.size)
-        stepping.keep_ranks_in_step(batch)
-        return dict(metrics) if len(batch.pieces) == 1 else means.values()
+        return stepping.keep_ranks_in_step(batch, dict(metrics) if len(batch.pieces) == 1 else means.values())
 
     def _close_step(self, metrics: dict[str, Any]) -> None:
         stepping, progress = self._life.stepping, self._run.progress

@@ -62,6 +62,7 @@ class Progress:
 
     step: int = 0
     epoch: int = 0
+    epoch_before: int = 0  # before the latest step
     finished: bool = False
     ended_for_good: bool = False
     owed: tuple[str, ...] = ()  # what still belongs to this step, as a stop cut it short

@@ -4,6 +4,7 @@ The plan goes into run.json before anything moves, and each move can be repeated
 run that the next holder of the lock completes.
 """
 
+import shutil
 import uuid
 from pathlib import Path
 
@@ -60,6 +61,23 @@ def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Pa
     return folder.set_aside / plan.aside
 
 
+def keep_copy(folder: RunFolder, step: int) -> Path:
+    """Put a copy of a checkpoint aside, from where `rewind` can bring it back. For one about to be saved over."""
+    aside = folder.set_aside / _free_name(folder, record_of(folder).rewinds + 1, "replaced")
+    _open_aside(folder, aside, _lineage(folder))
+    shutil.copytree(folder.checkpoint(step), aside / ".copying")
+    for path in (*(aside / ".copying").iterdir(), aside / ".copying"):
+        disk.sync(path)
+    disk.rename(aside / ".copying", aside / checkpoint_name(step))
+    return aside / checkpoint_name(step)
+
+
+def _open_aside(folder: RunFolder, aside: Path, lineage: tuple[tuple[int, int], ...]) -> None:
+    disk.make_folder(aside)
+    curve_files.copy(folder.path, aside)
+    disk.replace(aside / _NOTE, _Lineage(checkpoints=lineage).model_dump_json().encode())
+
+
 def complete_pending(folder: RunFolder) -> None:
     """Carry out the rewind that run.json announces, if there is one."""
     record = folder.record()
@@ -68,10 +86,7 @@ def complete_pending(folder: RunFolder) -> None:
     plan = record.pending
     aside = folder.set_aside / Path(plan.aside).name
     if not (aside / _NOTE).exists():  # the note comes last, so it says that the copy is whole
-        disk.make_folder(aside)
-        curve_files.copy(folder.path, aside)
-        before = _lineage(folder, [folder.checkpoints / name for name in plan.leaving])
-        disk.replace(aside / _NOTE, _Lineage(checkpoints=before).model_dump_json().encode())
+        _open_aside(folder, aside, _lineage(folder, [folder.checkpoints / name for name in plan.leaving]))
     _move(plan.leaving, folder.checkpoints, aside)
     if plan.source:
         source = folder.set_aside / Path(plan.source).name

@@ -49,7 +49,7 @@ class _Dumper(_Resolver, yaml.SafeDumper):
     """Quotes a text that would otherwise be read back as something else."""
 
     def choose_scalar_style(self) -> str:
-        return '"' if _look_alike(self.event.value) else super().choose_scalar_style()
+        return '"' if _look_alike(getattr(self.event, "value", "")) else super().choose_scalar_style()
 
 
 class _Loader(_Resolver, yaml.SafeLoader):
@@ -121,7 +121,7 @@ def _scalar(node: Any) -> Any:
         tag = node.tag.replace(_TAG, "!!")
         raise _problem(f"{tag} is not supported here: a config holds only plain values", node.start_mark)
     # Unquoted, `width：64` and `1，2` are valid YAML for a text, which is never what was meant.
-    if node.style is None and re.match(r"[A-Za-z_][\w.]*：|[-+.\d\s]+，|[\u3000\xa0]", node.value):
+    if node.style is None and re.match(r"[A-Za-z_][\w.]*(?:：|:[\u3000\xa0])|[-+.\d\s]+，|[\u3000\xa0]", node.value):
         raise _problem(f"this line has {_look_alike(node.value)} (quote it if it is text)", node.start_mark)
     try:
         return int(node.value.replace("_", "")) if node.tag == _TAG + "int" else _Loader("").construct_object(node)
@@ -138,7 +138,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     lines = text.split("\n")
     marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark] or [0]
     if type(error) is not yaml.MarkedYAMLError:
-        for number in (*marks, marks[0] - 1):
+        filled = [number for number, line in enumerate(lines[: marks[0]]) if line.partition("#")[0].strip()]
+        for number in (*marks, *filled[-1:]):
             if 0 <= number < len(lines) and (odd := _look_alike(lines[number].partition("#")[0])):
                 return number + 1, f"this line has {odd}"
     if "undefined alias" in str(error.problem) or "alias" in str(error.context):

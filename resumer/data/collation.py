@@ -1,6 +1,7 @@
 """Samples to a batch of NumPy arrays, which can cross from a worker, and from there to tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,10 @@ def collate(samples: Sequence[Any], where: str = "sample") -> Any:
 
 
 def _leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if type(batch) is dict:
-        return {key: _leaves(value, change) for key, value in batch.items()}
+    if isinstance(batch, dict):
+        changed = copy(batch)  # of its own kind
+        changed.update({key: _leaves(value, change) for key, value in batch.items()})
+        return changed
     if isinstance(batch, tuple | list):
         return _rebuilt(batch, [_leaves(item, change) for item in batch])
     return change(batch)

@@ -55,7 +55,10 @@ class Feed:
 
     def reconcile(self) -> bool:
         """Begin a new epoch if the saved one cannot go on. Says whether the dataset's length has changed."""
-        at, length = self.position, self.length()
+        at = self.position
+        if (at.offset or at.epoch) and not self._recipe.is_stream:
+            self._set_epoch(at.epoch if at.offset else at.epoch - 1)  # as it was when measured: that may set its length
+        length = self.length()
         changed = None not in (at.length, length) and at.length != length
         if changed:
             self._say(f"the length of {self._what} changed: {at.length} → {length}; a new epoch begins")
@@ -125,6 +128,11 @@ class Feed:
             self._epoch.close()
             self._epoch = None
 
+    def _set_epoch(self, epoch: int) -> None:
+        if self._recipe.has_epochs and hasattr(self._recipe.dataset, "set_epoch"):
+            self.loader.seed_for("set_epoch", epoch, 0)
+            self._recipe.dataset.set_epoch(epoch)
+
     def _begun(self, at: Position) -> Position:
         order = seeding.derive(self.loader.seed, "order", self.loader.name, at.epoch) if self._recipe.shuffle else None
         return Position(at.epoch, length=self.length(), order=order, state=self._live_state())
@@ -133,9 +141,7 @@ class Feed:
         recipe, is_start = self._recipe, at.offset == 0
         if recipe.is_stream and is_start:
             self._set_state(self._live_state())  # as a resume does, in case the call itself matters to the stream
-        if recipe.has_epochs and hasattr(recipe.dataset, "set_epoch"):
-            self.loader.seed_for("set_epoch", at.epoch, 0)
-            recipe.dataset.set_epoch(at.epoch)
+        self._set_epoch(at.epoch)
         if is_start:
             at = self._begun(at)
         work: Callable[..., Any]
@@ -147,12 +153,14 @@ class Feed:
             indices = self._sampled.batches(at) if self._sampled else orders.computed(recipe, at)
             work, tasks, workers = self.loader.load, _tasks(at._replace(state=None), indices), recipe.workers
         batches = prefetched(work, tasks, workers, recipe.prepare_worker) if workers else (work(*t) for t in tasks)
+        put_back = streams.keep_lists(recipe.dataset) if recipe.is_stream and self._keeper is None else lambda: None
         try:
             for batch in iter(lambda: next(batches, None), None):
                 keeps_state = self._sampled and batch.after.offset
                 yield batch._replace(after=batch.after._replace(state=at.state)) if keeps_state else batch
         finally:
             batches.close()
+            put_back()
 
 
 def _tasks(at: Position, batches: Iterator[Sequence[Any]]) -> Iterator[tuple[Position, Sequence[Any], bool]]:

@@ -50,7 +50,7 @@ class Recipe:
         data = self.dataset
         if isinstance(data, io.DataLoader):
             return self._from_loader(data).checked(origin)
-        if type(data) is io.TensorDataset:
+        if type(data) is io.TensorDataset and self.collate is None:
             return replace(self, dataset=Arrays(data.tensors))
         if type(data) is tuple and data and all(isinstance(a, np.ndarray | paddle.Tensor) and a.ndim for a in data):
             return replace(self, dataset=Arrays(data))
@@ -84,6 +84,11 @@ class Recipe:
             return recipe
         if type(batching) is io.DistributedBatchSampler:  # resumer does the sharing out itself
             return replace(recipe, batch_size=batching.batch_size * batching.nranks, shuffle=batching.shuffle)
+        if getattr(batching, "nranks", 1) > 1:
+            raise ConfigError(
+                f"{type(batching).__name__} gives each rank a share, and resumer would share that out again.\n"
+                "Build it with num_replicas=1, rank=0 and the batch size of all processes together."
+            )
         if type(batching) is not io.BatchSampler:
             return replace(recipe, sampler=batching, sampler_batches=True)
         sampler = batching.sampler

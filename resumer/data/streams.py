@@ -1,6 +1,6 @@
 """Reads an IterableDataset from a position: at once through its own state, or else by replaying it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -10,6 +10,21 @@ from resumer.data.batches import Batch, Loader, Position
 
 def has_state(dataset: object) -> bool:
     return hasattr(dataset, "state_dict") and hasattr(dataset, "set_state_dict")
+
+
+def keep_lists(dataset: object) -> Callable[[], None]:
+    """Gives the call that undoes `random.shuffle(self.files)`, lest an epoch's order hang on all epochs before it.
+
+    A worker's copy of the stream is thrown away after each epoch, and this makes reading in place come to the same.
+    """
+    before = [(value, list(value)) for value in getattr(dataset, "__dict__", {}).values() if type(value) is list]
+
+    def put_back() -> None:
+        for value, items in before:
+            if len(value) == len(items) and set(map(id, value)) == set(map(id, items)):
+                value[:] = items
+
+    return put_back
 
 
 class StreamReader:

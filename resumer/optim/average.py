@@ -15,7 +15,7 @@ class Average:
     """Averages the models' parameters. Batch-norm statistics are averages already, and stay as they are."""
 
     def __init__(self, layers: Layers, decay: float) -> None:
-        self._decay, self.count = decay, 0
+        self._decay, self.count, self.is_applied = decay, 0, False
         tensors = {name.removeprefix("model/"): t for name, t in layers.tensors().items() if name.startswith("model/")}
         self._weights = {
             name: parameter
@@ -41,13 +41,14 @@ class Average:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """A context in which the models hold the average."""
-        put_back = memory.keep(self._weights.values())
+        put_back, was_applied, self.is_applied = memory.keep(self._weights.values()), self.is_applied, True
         try:
             for name, shadow in self._shadows.items():
                 memory.overwrite(self._weights[name], shadow.astype(self._weights[name].dtype))
             yield
         finally:
             put_back()
+            self.is_applied = was_applied
 
     def blobs(self) -> dict[str, Blob]:
         return {f"ema/{key}": memory.blob_of(self._shadows[name], True) for key, name in self._keys.items()}

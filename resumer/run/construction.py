@@ -74,6 +74,7 @@ class Construction:
         feeds.bind("", self._train, stand_in=False)
         self.scheduling = Scheduling(config, feeds.horizon(0))
         self._build_optimizer()
+        self._built = trainer.model, trainer.optimizer
         callbacks = hooks.named([*hooks.configured_callbacks(config), *self._given_callbacks])
         for callback in callbacks.values():
             callback.trainer = trainer
@@ -113,6 +114,9 @@ class Construction:
         collate = None if is_default else self._trainer.collate
         options = (train.batch_size, train.micro_batch_size, train.shuffle, train.drop_last, train.workers, collate)
         training = Recipe(self._call("train_data"), *options).checked("train_data's result")
+        for key in ("batch_size", "shuffle", "drop_last", "workers"):
+            if key in train.model_fields_set and getattr(training, key) != getattr(train, key):
+                self._notes.append(f"train.{key} has no effect: the DataLoader's {getattr(training, key)} holds")
         if (data := self._call("val_data")) is None:
             return training, None
         size = self._config.validate.batch_size or train.micro_batch_size or -(-training.batch_size // ranks)
@@ -166,6 +170,9 @@ class Construction:
     def connect(self, state: RunState) -> Feed:
         """Hand the data to the run that now holds the objects. Gives the training feed."""
         state.progress.horizon, self.validation = self.scheduling.horizon, None
+        every = self._config.validate.every
+        if state.schedules.follow_score and every and every.unit == "seconds":
+            raise self._config.mistake("validate.every", "the clock would steer ReduceOnPlateau; use steps or epochs")
         may_log_scores = self.hooks.has("on_step_end") or self.hooks.has("on_epoch_end")
         if self._val:
             loader = Loader(self._val, "validation", self._config.seed, self._ranks.rank, self._ranks.size)
@@ -186,6 +193,13 @@ class Construction:
             )
             found |= {id(member): member for member in takewhile(lambda m: isinstance(m, Metric), members)}
         return list(found.values())
+
+    def check_unreplaced(self) -> None:
+        if self._trainer.model is not self._built[0] or self._trainer.optimizer is not self._built[1]:
+            raise ConfigError(
+                "self.model or self.optimizer was replaced during the run, which a resume could not build again.\n"
+                "Build all optimizers as a dict and choose with minimize(loss, name), or stop and use resume.reinit."
+            )
 
     def announce(self, console: Console) -> None:
         for note in self._notes:

@@ -38,8 +38,13 @@ class Feeds:
         elif not name:
             feed.skip(self._head_start)
         self._feeds[name] = feed
-        edited = saved and saved["batch_size"] != recipe.batch_size
-        return feed, [Edit(f"{name}.batch_size".lstrip("."), saved["batch_size"], recipe.batch_size)] if edited else []
+        return feed, self.edits(name, saved)
+
+    def edits(self, name: str, saved: Mapping[str, Any] | None) -> list[Edit]:
+        now = self._feeds[name].loader.recipe.batch_size
+        if not saved or saved["batch_size"] == now:
+            return []
+        return [Edit(f"{name}.batch_size".lstrip("."), saved["batch_size"], now)]
 
     def skip(self, batches: int) -> None:
         """Begin where a run of another tool stood after that many steps."""

@@ -55,7 +55,7 @@ class Lifecycle:
         self.resumed_from: StoredCheckpoint | None = None
         self.agreed_stop: str | None = None
         self.finish_requested = False
-        self.unagreed_validation: dict[str, float] = {}
+        self.unscored: dict[str, float] = {}  # a validation that counts only at the boundary
         self._witness: Witness | None = None
         self._had_finished = False
 
@@ -90,7 +90,7 @@ class Lifecycle:
         self._mirroring.settled()
         self._had_finished = state.progress.finished and state.at_end
         if self.resumed_from:
-            self.checkpointing.note_saved()
+            self.checkpointing.note_resumed(self.resumed_from)
             if self._had_finished and state.ranks.is_chief and self.resumed_from.manifest.settings == state.settings:
                 self.checkpointing.saver.prune(self.resumed_from.manifest)  # a kill may have cut the last one short
         else:  # a rollback needs somewhere to go
@@ -117,6 +117,8 @@ class Lifecycle:
         if self.status != "running" or self.phase is Phase.IN_STEP:
             return self.status != "running"
         state = self.state
+        if state.is_borrowed:
+            raise ConfigError("a step cannot end inside sv.averaged(): the average would be saved as the model")
         state.schedules.check_untouched()
         self.stepping.check_values()
         save = self._agree()
@@ -133,6 +135,7 @@ class Lifecycle:
         self.phase = Phase.IN_STEP
         if self._witness:
             self._witness.note()
+        state.live.layers.recompile_if_refrozen()
         self.stepping.begin()
         return False
 
@@ -142,23 +145,22 @@ class Lifecycle:
         save = self.checkpointing.saver.retry_due() or self.checkpointing.requested
         if state.ranks.size > 1:
             metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
-            own = Word(
-                stop, self.finish_requested, save, self.stepping.seconds, metrics, samples, self.unagreed_validation
-            )
-            word, self.unagreed_validation = agree(state.ranks, own), {}
+            own = Word(stop, self.finish_requested, save, self.stepping.seconds, metrics, samples, self.unscored)
+            word = agree(state.ranks, own)
             self.stepping.log(word.metrics)
-            self.stepping.chiefs_seconds, stop = word.seconds, word.stop
+            self.stepping.chiefs_seconds, stop, save = word.seconds, word.stop, word.save
             state.progress.ended_for_good |= word.finish
-            save = state.take_score(word.validation) is not None or word.save
+            self.unscored = word.validation
+        if self.unscored:
+            save, self.unscored = state.take_score(self.unscored) is not None or save, {}
         self.agreed_stop = outranking(self.agreed_stop, stop)
         self.stops.request(self.agreed_stop)
         return save
 
     def _roll_back(self) -> None:
         self.checkpointing.saver.join()
-        startup.roll_back(self.state, self._plan)
+        self.checkpointing.note_resumed(startup.roll_back(self.state, self._plan))
         self._mirroring.settled()
-        self.checkpointing.note_saved()
         self.stepping.restart_cadence()
         self.finish_requested = False
         if self._host:
@@ -167,7 +169,7 @@ class Lifecycle:
     def save(self) -> None:
         state = self.state
         is_whole = self.phase is not Phase.IN_STEP and not state.progress.owed and not self.stepping.guard.rollback_due
-        if self.status == "running" and is_whole and not state.validating and state.ranks.size == 1:
+        if self.status == "running" and is_whole and not state.is_borrowed and state.ranks.size == 1:
             self.checkpointing.save_now()
         else:  # other ranks hear of it at the boundary
             self.checkpointing.requested = True
@@ -182,7 +184,7 @@ class Lifecycle:
         try:
             return self.state.feeds.take(name)
         except Exception:
-            if self._step_can_be_undone():
+            if self._step_can_be_undone() and not (self._host and name):  # else a hook is half done
                 self.state.feeds.put_back()
                 self.save_before_failing()
             raise
@@ -207,8 +209,10 @@ class Lifecycle:
         self.stops.deferring = False
         state.feeds.close()
         state.console.say(self._farewell())
-        if self.status == "stopped" or self._had_finished:
-            state.curves.close()  # no checkpoint will cover what is logged from here on
+        if self.status == "stopped" or (self._had_finished and not self._host):
+            state.curves.close()  # what is logged from here on would be an orphan, or is there already
+        else:
+            self.checkpointing.end_training()
 
     def _farewell(self) -> str:
         state, progress = self.state, self.state.progress
@@ -227,8 +231,8 @@ class Lifecycle:
 
     def _leave_cleanly(self) -> None:
         state = self.state
-        if self.status == "finished" and not self._had_finished:
-            self.checkpointing.save_last(self.stepping.cadence)  # what followed the loop may have changed `state`
+        if self.status == "finished" and not self._had_finished and not self._host:
+            self.checkpointing.save_afterthoughts(self.stepping.cadence)
         if self.status != "running":
             return
         self.stops.request("the loop was left")
@@ -267,3 +271,5 @@ class Lifecycle:
         self.check_entered(call)
         if self.status != "running":
             raise ConfigError(f"sv.{call}() was called after the run has {self.status}")
+        if self.phase is Phase.ENTERED and self.state.at_end:
+            raise ConfigError("this run has already finished: ask sv.should_stop() before a step, not only after it")

@@ -56,6 +56,8 @@ def resume(
     saved = state.restore(checkpoint, fresh)
     edits = recording.edits(manifest.settings, state.settings)
     if plan:
+        if not any(edit.key == "train.batch_size" for edit in edits):  # a DataLoader has its own
+            edits += [replace(edit, key="train.batch_size") for edit in state.feeds.edits("", saved["streams"].get(""))]
         # Otherwise the saved length holds: a dataset that grows as the run goes must not bend the schedule on a resume.
         if any(edit.key in _LENGTH_KEYS for edit in edits) or state.progress.horizon == Horizon():
             state.progress.horizon = state.feeds.horizon(state.progress.step)
@@ -148,5 +150,8 @@ def set_aside(state: RunState, choice: search.Choice) -> None:
 
 
 def forked(state: RunState) -> None:
-    """A fork takes the progress of another run, but none of its checkpoints, nor its end."""
-    state.progress = replace(state.progress, finished=False, ended_for_good=False, edited_at=(), milestones=())
+    """A fork takes the progress of another run, but none of its checkpoints, the best included, nor its end."""
+    scores = Scores(state.config.validate.monitor, state.config.validate.mode)
+    state.progress = replace(
+        state.progress, finished=False, ended_for_good=False, scores=scores, edited_at=(), milestones=()
+    )

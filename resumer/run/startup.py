@@ -29,7 +29,7 @@ def start(
     state.ranks.by_chief(move_in)
     tenancy.check_shared()
     state.progress.passed_over = _passes(state, keep_later=not changes.steer_training)
-    for conflict in environment.conflicts():
+    for conflict in (*environment.conflicts(), *state.live.unrepeatable()):
         state.console.warn(conflict)
     if checkpoint is None:
         state.console.say(
@@ -68,7 +68,7 @@ def _passes(state: RunState, keep_later: bool) -> tuple[PassedOver, ...]:
     return tuple(passed for step, passed in sorted(known.items()) if keep_later or step <= state.progress.step)
 
 
-def roll_back(state: RunState, plan: resuming.Planner | None) -> None:
+def roll_back(state: RunState, plan: resuming.Planner | None) -> StoredCheckpoint:
     """Return to the last good checkpoint, as a new start would."""
     choice, passes = resuming.choose(state, None), state.progress.passed_over
     checkpoint = choice.checkpoint
@@ -85,6 +85,7 @@ def roll_back(state: RunState, plan: resuming.Planner | None) -> None:
     state.record = state.ranks.by_chief(lambda: state.folder.record() or state.record)
     state.console.say(f"rolled back to step {checkpoint.step}")
     resuming.report(state, changes)
+    return checkpoint
 
 
 def _summary(state: RunState) -> str:

@@ -58,6 +58,11 @@ class RunState:
             or progress.scores.since_best >= (patience or math.inf)
         )
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the model holds something else than its training state just now."""
+        return self.validating or bool(self.average and self.average.is_applied)
+
     def take_score(self, metrics: Mapping[str, float]) -> int | None:
         """Count a validation, once a step. Gives its place among the best, from 0, if it is to be kept as one."""
         progress, keep = self.progress, max(self.config.checkpoint.keep_best, 1)

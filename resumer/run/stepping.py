@@ -17,6 +17,7 @@ from resumer.run.cadence import Cadence
 from resumer.run.guard import Guard
 from resumer.run.state import RunState
 from resumer.summaries.logbook import Standing
+from resumer.summaries.means import floats
 
 _CHECK_SHARE = 0.01  # of the time that may go into checking that `state` can be saved
 
@@ -50,7 +51,9 @@ class Stepping:
 
     def restart_cadence(self) -> None:
         """After the position has jumped."""
-        self.cadence = Cadence(Moment(self._state.progress.step, self._state.progress.epoch))
+        progress = self._state.progress
+        self.cadence = Cadence(Moment(max(progress.step - 1, 0), progress.epoch_before))
+        self.cadence.advance(Moment(progress.step, progress.epoch))  # a body may ask sv.every() before its sv.step()
         self.guard.resume(self._state.progress.passed_over)
 
     def standing(self) -> Standing:
@@ -82,13 +85,15 @@ class Stepping:
         if problem := updater.minimize(loss, name, self._share, self.guard.drops(updater.updates)):
             self.guard.trip(problem, updater.updates - 1, self._state.feeds.taken)
 
-    def keep_ranks_in_step(self, batch: Batch) -> None:
-        """After a batch too short for all ranks: those without samples join each update that the chief made."""
+    def keep_ranks_in_step(self, batch: Batch, metrics: dict[str, Any]) -> dict[str, Any]:
+        """After a batch too short for all ranks: the idle ones join the chief's updates, and take its metrics."""
         if batch.leaves_ranks_idle and batch.pieces:
-            self._state.ranks.exchange(False)
+            self._state.ranks.exchange(floats(metrics))
         elif batch.leaves_ranks_idle:
-            while (name := self._state.ranks.exchange(None)[0]) is not False:
-                self.minimize(None, name)
+            while not isinstance(word := self._state.ranks.exchange(None)[0], dict):
+                self.minimize(None, word)
+            return word
+        return metrics
 
     def finish(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Count the step. Gives its metrics with those of the update."""
@@ -100,7 +105,7 @@ class Stepping:
         if state.average and not self.guard.passed:
             state.average.update()
         rates, batches = self._rates or state.schedules.rates(), state.feeds.end_step()
-        progress.step += 1
+        progress.step, progress.epoch_before = progress.step + 1, progress.epoch
         if state.feeds.main:
             progress.epoch = state.feeds.main.position.epoch
         state.schedules.move_to(progress.step, progress.epoch)
@@ -129,8 +134,8 @@ class Stepping:
     def _check_step(self, guarded: bool) -> None:
         state, live = self._state, self._state.live
         train = state.config.train
-        if train.epochs and not train.steps and not state.feeds.main:
-            raise ConfigError("epochs are counted by an unnamed sv.batches(), and this loop has none; give steps=")
+        if not state.feeds.main and ((train.epochs and not train.steps) or state.config.scheduler.unit == "epoch"):
+            raise ConfigError("epochs are counted by an unnamed sv.batches(), and this loop has none; count in steps")
         if guarded or self.guard.passed:
             return
         if train.clip_grad_norm or state.updater.loss_scale:

@@ -7,11 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+import xxhash
 from paddle.nn import Layer
 
 from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
 from resumer.state import memory
 from resumer.state.knobs import Knobs
+
+_PLAIN = (type(None), bool, int, float)
+_LAYER_OWN = frozenset(Layer.__init__.__code__.co_names)
+
+
+def _plain_attributes(layer: Layer) -> dict[str, Any]:
+    return {key: value for key, value in vars(layer).items() if type(value) in _PLAIN}
 
 
 def unwrapped(layer: Layer) -> Layer:
@@ -30,6 +38,8 @@ class Layers:
         self._roots = {f"model/{name}." if name else "model/": model for name, model in self.models.items()}
         self._roots |= {f"tracked/{name}.": unwrapped(v) for name, v in tracked.items() if isinstance(v, Layer)}
         self._bare = {f"tracked/{name}": value for name, value in tracked.items() if not isinstance(value, Layer)}
+        self._compiled = [layer.forward for _, layer in self.sublayers() if hasattr(layer.forward, "_program_cache")]
+        self._frozen_when_compiled: list[bool] = []
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """What `state_dict()` holds, as `model/head.weight`. Asked anew each time, as a forward may rebind buffers."""
@@ -37,7 +47,7 @@ class Layers:
         return named | self._bare
 
     def loose(self) -> dict[str, paddle.Tensor]:
-        """Buffers outside `state_dict()`, which is where a plain `self.x = tensor` goes."""
+        """Buffers outside `state_dict()`."""
         return {
             path + key: buffer
             for path, layer in self.sublayers()
@@ -84,14 +94,16 @@ class Layers:
 
     def keep_statistics(self) -> Callable[[], None]:
         """Gives the call that undoes what forward passes do to them, be it in place or by binding another tensor."""
-        bound = [(layer, dict(layer._buffers)) for _, layer in self.sublayers()]
+        # Plain numbers too: beside a cache that grows there is usually one that tells its length.
+        bound = [(layer, dict(layer._buffers), _plain_attributes(layer)) for _, layer in self.sublayers()]
         put_back_values = memory.keep(self.statistics().values())
 
         def put_back() -> None:
             put_back_values()
-            for layer, buffers in bound:
-                for key in layer._buffers:
-                    layer._buffers[key] = buffers.get(key)
+            for layer, buffers, plain in bound:
+                layer._buffers.clear()
+                layer._buffers.update(buffers)
+                vars(layer).update(plain, training=layer.training)
 
         return put_back
 
@@ -104,36 +116,39 @@ class Layers:
                 layer._use_global_stats = True
 
     def flags(self, run: Path) -> Knobs | None:
-        """Which parameters are frozen and which layers are in eval mode."""
-        parameters, layers = self.parameters(), {path.partition("/")[2]: layer for path, layer in self.sublayers()}
-        knobs = {f"{name}.frozen": (p, "stop_gradient") for name, p in parameters.items()}
-        knobs |= {f"{path}training": (layer, "training") for path, layer in layers.items()}
-        knobs |= {f"{p}use_global_stats": (v, "_use_global_stats") for p, v in layers.items() if hasattr(v, "_mean")}
+        """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""
+        knobs: dict[str, tuple[Any, str]] = {f"{n}.frozen": (p, "stop_gradient") for n, p in self.parameters().items()}
+        for path, layer in self.sublayers():
+            own = (key for key in _plain_attributes(layer) if key == "training" or key not in _LAYER_OWN)
+            knobs |= {path.partition("/")[2] + key: (layer, key) for key in own}
 
         def read() -> dict[str, Any]:
-            return {key: getattr(*place, None) for key, place in knobs.items()}
+            return {key: value for key, place in knobs.items() if type(value := getattr(*place, None)) in _PLAIN}
 
         def write(key: str, value: Any) -> None:
-            if key in knobs and getattr(*knobs[key], None) != value:
+            if key in knobs and repr(getattr(*knobs[key], None)) != repr(value):
                 setattr(*knobs[key], value)
 
         return Knobs(next(iter(self._roots.values())), run, read, write) if self._roots else None
 
     def restore(self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str]) -> None:
-        """Fill all tensors that the checkpoint has, except those named in `fresh`."""
-        live = self.tensors() | self.loose()
-        fitting = {name for name, t in live.items() if name in stored and stored[name].entry[:2] == memory.form_of(t)}
-        wanted = {name for name in fitting if name.partition("/")[2] not in fresh}
-        loose, owners = set(checkpoint.manifest.loose) & stored.keys(), dict(self.sublayers())
-        shared = _ids_seen_twice(live.values())
-        for name in loose:
-            path = name[: max(name.rfind("."), name.find("/")) + 1]
-            renewed = any(other.startswith(path.partition("/")[2]) for other in fresh)
-            # Rebind what the forward pass creates or resizes, and what only began as another tensor's alias.
-            if path in owners and (id(live[name]) in shared if name in fitting else not renewed):
-                setattr(owners[path], name.removeprefix(path), memory.load(checkpoint, stored[name]))
-                wanted.discard(name)
-        memory.fill(checkpoint, [(stored[name], tensor) for name, tensor in live.items() if name in wanted])
+        """Fill what `state_dict()` holds, except the tensors named in `fresh` and those that the checkpoint lacks."""
+        wanted = {
+            name: t for name, t in self.tensors().items() if name in stored and name.partition("/")[2] not in fresh
+        }
+        memory.fill(checkpoint, [(stored[name], tensor) for name, tensor in wanted.items()])
+
+    def glimpse(self) -> str:
+        """A checksum of the first values of every tensor: quick at any size, and changed by any update of a whole."""
+        return xxhash.xxh3_64_hexdigest(b"".join(map(memory.first_bytes, self.tensors().values())))
+
+    def recompile_if_refrozen(self) -> None:
+        """A compiled model goes on training what was trainable when it was first called; a resumed one would not."""
+        if self._compiled:
+            frozen = [parameter.stop_gradient for parameter in self.parameters().values()]
+            for forward in self._compiled if frozen != self._frozen_when_compiled else ():
+                forward._program_cache.clear()
+            self._frozen_when_compiled = frozen
 
 
 def is_statistic(name: str, tensor: paddle.Tensor) -> bool:
@@ -141,8 +156,3 @@ def is_statistic(name: str, tensor: paddle.Tensor) -> bool:
     if not isinstance(tensor, paddle.base.framework.EagerParamBase):
         return tensor.stop_gradient
     return tensor.stop_gradient and not name.endswith(("weight", "bias"))
-
-
-def _ids_seen_twice(tensors: Collection[paddle.Tensor]) -> set[int]:
-    seen: set[int] = set()
-    return {id(tensor) for tensor in tensors if id(tensor) in seen or seen.add(id(tensor))}  # type: ignore[func-returns-value]

@@ -1,6 +1,6 @@
 """All the live objects of a run, as named tensors and plain values."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from resumer.checkpoints.tensor_file import Blob
 from resumer.config.recording import Edit
 from resumer.errors import ConfigError
 from resumer.state import gradients, memory, schedulers, tracked
+from resumer.state.buffers import LooseBuffers
 from resumer.state.knobs import Knobs
 from resumer.state.layers import Layers
 from resumer.state.optimizers import LiveOptimizer, Slots, is_optimizer, scheduler_of
@@ -55,6 +56,8 @@ class LiveObjects:
         self.tracked_names = tuple(extra)
         self.program = None if program is None else LiveProgram(program)
         self.layers = Layers(models, {n: v for n, v in extra.items() if isinstance(v, Layer | paddle.Tensor)})
+        self._buffers = LooseBuffers(self.layers)
+        self._final_knobs: dict[str, Any] | None = None
         self.main_optimizers = tuple(optimizers)
         optimizers |= {name: value for name, value in extra.items() if is_optimizer(value)}
         parameters = self.layers.parameters()
@@ -72,6 +75,17 @@ class LiveObjects:
     def were_trained(self) -> bool:
         """Whether these very objects have been in this run before."""
         return any(knobs.were_trained for knobs in self._knobs.values())
+
+    def unrepeatable(self) -> Iterator[str]:
+        """What Paddle itself does not compute alike twice, stop or no stop."""
+        sparse = {id(layer.weight) for _, layer in self.layers.sublayers() if getattr(layer, "_sparse", False) is True}
+        for live in self.optimizers.values() if sparse else ():
+            if (
+                live.kind.startswith("Adam")
+                and not getattr(live.optimizer, "_lazy_mode", True)
+                and sparse & set(map(id, live.parameters))
+            ):
+                yield "Paddle's Adam does not repeat on a sparse Embedding; set lazy_mode: true, or sparse=False"
 
     def optimizer_kinds(self) -> dict[str, str]:
         return {"": self.program.optimizer_kind} if self.program else {n: o.kind for n, o in self.optimizers.items()}
@@ -101,9 +115,14 @@ class LiveObjects:
         zero, others = gradients.lingering(self.layers.parameters())
         return {
             "tracked": self.tracked_values(),
-            "knobs": {name: knobs.state_dict() for name, knobs in self._knobs.items()},
+            "knobs": self._final_knobs or {name: knobs.state_dict() for name, knobs in self._knobs.items()},
+            "as_built": self._buffers.as_built,
             "gradients": {"zero": zero, "others": dict(sorted(others.items()))},
         }
+
+    def end_training(self) -> None:
+        """What follows the loop, such as `model.eval()`, is no progress."""
+        self._final_knobs = {name: knobs.state_dict() for name, knobs in self._knobs.items()}
 
     def edits(self, values: Mapping[str, Any]) -> list[Edit]:
         """The starting values that the code now builds differently."""
@@ -115,7 +134,7 @@ class LiveObjects:
             starts = (saved["layers"]["start"], self._knobs["layers"].start)
             counts = [sum(value is True for key, value in start.items() if key.endswith(".frozen")) for start in starts]
             found.append(Edit("tensors without gradients", *counts))
-        return found
+        return found + self._buffers.edits(values["as_built"])
 
     def restore(
         self, checkpoint: StoredCheckpoint, rank: int, values: Mapping[str, Any], fresh: Sequence[Difference]
@@ -127,6 +146,9 @@ class LiveObjects:
         if self.program:
             self.program.restore(checkpoint, stored, fresh_tensors, slots="" not in fresh_optimizers)
         self.layers.restore(checkpoint, stored, fresh_tensors)
+        if self.were_trained:  # so what they held on entering was not how they were built
+            self._buffers.as_built = values["as_built"]
+        self._buffers.restore(checkpoint, stored, values["as_built"], fresh_tensors)
         knobs = dict(self._knobs)
         for name, live in self.optimizers.items():
             live.attach({})  # free the old slots before reading the new

@@ -41,6 +41,10 @@ def bytes_of(tensor: paddle.Tensor) -> np.ndarray:
     return _view(tensor if _is_flat_on_cpu(tensor) else tensor.detach().contiguous().cpu())
 
 
+def first_bytes(tensor: paddle.Tensor) -> bytes:
+    return (_view(tensor) if _is_flat_on_cpu(tensor) else bytes_of(tensor.detach().flatten()[:256]))[:1024].tobytes()
+
+
 def blob_of(tensor: paddle.Tensor, must_be_finite: bool = False) -> Blob:
     return Blob(*form_of(tensor), lambda: bytes_of(tensor), _is_flat_on_cpu(tensor), must_be_finite)
 

@@ -77,6 +77,8 @@ BOMB = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'
         ("train:\n  epochs：1\n", "line 2: this line has a full-width colon"),
         ("train:\n  epochs：1\n  steps: 2\n", "line 2: this line has a full-width colon"),
         ("train:\n  steps: 2\n  epochs：1\nseed: 1\n", "line 3: this line has a full-width colon"),
+        ("seed:\xa01\n\n# length\n" + LENGTH, "line 1: this line has a no-break space"),
+        (LENGTH + "model: {width:\xa016}", "line 2: this line has a no-break space"),
         (LENGTH + "model: {sizes: [1，2]}", "line 2: this line has a full-width comma"),
         ("train:\n\u3000epochs: 1\n", "line 2: this line has a full-width space"),
         (
@@ -165,7 +167,8 @@ def test_intervals(text, amount, unit):
 
 
 def test_the_copy_in_a_run_folder_loads_again_and_holds_no_credentials(tmp_path):
-    text = "trainer: t.py:T\ntrain: {steps: 3, time_limit: 4 h}\nparams: {名字: '1e3', none: 'None', 1: x, text: 'a：b', small: 1e-9}\n"
+    text = "trainer: t.py:T\ntrain: {steps: 3, time_limit: 4 h}\n"
+    text += "params: {名字: '1e3', none: 'None', 1: x, text: 'a：b', small: 1e-9}\n"
     config = load(text)
     (tmp_path / "run").mkdir()
     copy = recording.as_yaml(config, tmp_path / "run")

@@ -195,7 +195,7 @@ def test_one_optimizers_loss_leaves_the_others_gradients_alone(tmp_path):
             sv.step()
 
 
-def test_sparse_gradients_are_clipped_and_resume(tmp_path):
+def test_sparse_gradients_are_clipped_and_resume(tmp_path, capsys):
     class Sparse(Toy):
         def build_model(self):
             return nn.Sequential(nn.Embedding(44, 4, sparse=True), nn.Linear(4, 3))
@@ -203,4 +203,7 @@ def test_sparse_gradients_are_clipped_and_resume(tmp_path):
         def train_step(self, batch):
             return F.cross_entropy(self.model(batch[2]), batch[1])
 
-    assert_resumes_exactly(tmp_path, "optimizer.name=Adam", "train.clip_grad_norm=0.1", kind=Sparse)
+    assert_resumes_exactly(tmp_path, "optimizer={name: Adam, lazy_mode: true}", "train.clip_grad_norm=0.1", kind=Sparse)
+    assert "lazy_mode" not in capsys.readouterr().err
+    train(tmp_path / "eager", "optimizer.name=Adam", kind=Sparse, stop_at=1)
+    assert "does not repeat on a sparse Embedding" in capsys.readouterr().err

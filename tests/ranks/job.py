@@ -36,6 +36,9 @@ class Branching(Ranked):
             print(self.global_step, *index.tolist(), file=file)
         return F.cross_entropy(self.model(x, rarely=0 in index.tolist()), y)
 
+    def on_step_end(self, metrics):
+        assert "loss" in metrics  # on a rank without samples too
+
 
 class Poisoned(Branching):
     def train_step(self, batch):
