@@ -1,8 +1,11 @@
 """Arguments in, text out. One module a command, imported only when that command is asked for."""
 
+import gc
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -13,12 +16,26 @@ from resumer.errors import ConfigWarning, ResumerError
 _COMMANDS = ("train", "new", "status", "stop", "rewind", "check", "verify", "inspect", "diff", "plot", "export")
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Imports make no garbage, yet looking for it, then and again at exit, is a good part of a quick command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"resumer.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        with _no_garbage_collection():
+            return importlib.import_module(f"resumer.cli.{cmd_name}").command
 
     def invoke(self, ctx: click.Context) -> Any:
         """resumer's own errors are short messages. Any other is the user's, and keeps its traceback."""

@@ -13,8 +13,7 @@ from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.checkpoints.manifest import DamageError
 from resumer.checkpoints.tensor_file import numpy_dtype
 from resumer.errors import ConfigError
-from resumer.interop.opening import own_checkpoint
-from resumer.interop.reading import read_foreign
+from resumer.interop.opening import own_checkpoint, read_foreign
 from resumer.interop.wording import natural_order
 
 T = TypeVar("T")

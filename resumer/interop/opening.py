@@ -11,7 +11,6 @@ import numpy as np
 from resumer.checkpoints import locating
 from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.reading import read_foreign
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,13 @@ def _names_a_step(path: Path) -> bool:
 def own_checkpoint(path: Path) -> StoredCheckpoint | None:
     """The verified checkpoint, if `path` points into a resumer run; None if it may be another tool's."""
     return locating.locate(path) if _is_own(path) else None
+
+
+def read_foreign(path: Path) -> ForeignCheckpoint:
+    """Another tool's checkpoint. Its readers are loaded only now, as most starts and commands meet none."""
+    from resumer.interop import reading
+
+    return reading.read_foreign(path)
 
 
 def latest_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:

@@ -55,7 +55,8 @@ def draw(runs: Sequence[Traces], metrics: Sequence[str]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         for index, run in enumerate(runs):
             if metric in run.curves:
-                _curves(axes, run.curves[metric], *_colours(index, len(runs)))
+                weight = 1 + 2 * (1 - index / (len(runs) - 1)) if len(runs) > 1 else 1  # so equal curves both show
+                _curves(axes, run.curves[metric], *_colours(index, len(runs)), weight)
                 _marks(axes, run, _GREY if len(runs) == 1 else f"C{index}", _first_edit(runs, index))
     _legend(figure, runs, metrics, columns)
     return figure
@@ -70,14 +71,23 @@ def _first_edit(runs: Sequence[Traces], index: int) -> int:
     return 1 + sum(len(run.edits) for run in runs[:index])
 
 
-def _curves(axes: Axes, splits: dict[str, dict[int, float]], train: str, validation: str) -> None:
+def _curves(axes: Axes, splits: dict[str, dict[int, float]], train: str, validation: str, weight: float) -> None:
     if points := splits.get("train"):
-        alpha, marker = 0.55 if "validation" in splits else 0.9, "." if len(points) == 1 else ""
-        axes.plot(list(points), list(points.values()), color=train, lw=1, alpha=alpha, marker=marker, gid="train")
+        alpha, marker = 0.7 if "validation" in splits else 0.9, "." if len(points) == 1 else ""
+        axes.plot(list(points), list(points.values()), color=train, lw=weight, alpha=alpha, marker=marker, gid="train")
     if points := splits.get("validation"):
         every = math.ceil(len(points) / _MARKERS)
         steps, values = list(points), list(points.values())
-        axes.plot(steps, values, "o-", color=validation, lw=1.6, ms=3.5, markevery=every, gid="validation")
+        axes.plot(
+            steps,
+            values,
+            "o-",
+            color=validation,
+            lw=0.6 + weight,
+            ms=1.5 + 2 * weight,
+            markevery=every,
+            gid="validation",
+        )
 
 
 def _marks(axes: Axes, run: Traces, colour: str, first_edit: int) -> None:

@@ -93,5 +93,6 @@ def test_it_opens_whole_and_continues(tmp_path, capsys):
     assert trainer.trace == expected["trace"]
     assert repr(trainer.state[4]) == repr((np.float32(0.5), paddle.to_tensor([4]), {"a"}))
     logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row.pop("split") for row in logged] == [row.pop("split") for row in expected["rows"]]
     assert logged == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]  # another CPU may round differently
     assert not (run / "set-aside").exists()
