@@ -68,6 +68,7 @@ class Supervisor:
         sections = {"checkpoint": checkpoint, "validate": validate, "log": log, "init": init, "resume": resume}
         settings = {"run_dir": run_dir or "", "seed": seed, "train": train | {"time_limit": time_limit}, "guard": guard}
         config = validated(settings | sections | {"scheduler": {"unit": scheduler_unit}}, Places({"": "Supervisor"}))
+        config._of_own_loop = True
         self._set_up(config, None, {}, model=model, optimizer=optimizer, program=program, track=track)
 
     def _set_up(self, config: Config, host: Host | None, user_state: dict[Any, Any], **objects: Any) -> None:

@@ -17,6 +17,21 @@ HEADER = "# Written by resumer at each start. Edit your own config: this copy is
 # These say where things are, or matter only once, so a change to them is no edit of the run.
 _UNRECORDED = ("trainer", "run_dir", "init", "resume")
 _OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
+_TRAINERS_ONLY: dict[str, Any] = {
+    **dict.fromkeys(("trainer", "device", "model", "data", "params", "optimizer", "callbacks"), True),
+    "train": {
+        "batch_size",
+        "micro_batch_size",
+        "workers",
+        "shuffle",
+        "drop_last",
+        "freeze",
+        "to_static",
+        "shard_optimizer",
+    },
+    "scheduler": {"name", "warmup"},
+    "validation": {"every", "batch_size"},
+}
 
 
 def redacted(text: str) -> str:
@@ -41,7 +56,8 @@ def _plain(value: Any) -> Any:
 
 
 def _dump(config: Config, folder: Path | None) -> dict[str, Any]:
-    return with_references(_plain(config.model_dump(by_alias=True)), lambda text: seen_from(text, folder))
+    data = config.model_dump(by_alias=True, exclude=_TRAINERS_ONLY if config._of_own_loop else None)
+    return with_references(_plain(data), lambda text: seen_from(text, folder))
 
 
 def as_yaml(config: Config, folder: Path) -> str:

@@ -276,6 +276,7 @@ class Config(Section):
     """Objects that get the Trainer's event methods called."""
 
     _places: Places = PrivateAttr(default_factory=Places)
+    _of_own_loop: bool = PrivateAttr(False)  # made from a Supervisor's keywords, so most keys say nothing
 
     # The section is spelt `validate`, which a pydantic field cannot be called.
     @property

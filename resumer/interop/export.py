@@ -11,7 +11,7 @@ import numpy as np
 from resumer.checkpoints.tensor_file import Blob, TensorFile, raw_bytes
 from resumer.errors import CheckpointError, ConfigError
 from resumer.interop.contents import Contents
-from resumer.interop.conversion import cast
+from resumer.interop.matching.conversion import cast
 from resumer.interop.wording import listing
 
 

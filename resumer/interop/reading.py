@@ -15,7 +15,7 @@ from resumer.interop.formats.program import read_program
 from resumer.interop.formats.recognition import Kind, recognise
 from resumer.interop.formats.safetensors import read_safetensors
 from resumer.interop.formats.tensorflow import BUNDLE_FILE, latest_prefix, read_bundle
-from resumer.interop.progress import with_step
+from resumer.interop.matching.progress import with_step
 from resumer.interop.wording import listing, natural_order
 
 _FORMATS = "Paddle state dicts, fluid variables and inference models, TensorFlow 1 checkpoints, safetensors and npz"

@@ -33,8 +33,10 @@ def is_optimizer(value: object) -> bool:
 
 
 def _rate_holder(optimizer: Any) -> Optimizer:
-    plain = _wrappers(optimizer)[-1]
-    return getattr(plain, "inner_optimizer", plain)
+    """The innermost optimizer, which has the rate."""
+    if "_inner_opt" in (attributes := vars(optimizer)):
+        return _rate_holder(attributes["_inner_opt"])
+    return attributes.get("inner_optimizer", optimizer)
 
 
 def scheduler_of(optimizer: Any) -> LRScheduler | None:

@@ -74,6 +74,16 @@ def test_a_signal_interrupts_the_pause(monkeypatch):
     assert run("sys.exit(1)", restarts=3) == (143, 1)
 
 
+def test_resumer_stop_interrupts_the_pause(monkeypatch):
+    def pause(_):
+        Path("run").mkdir(exist_ok=True)
+        lock.request_stop(RunFolder.at("run"))
+        return 3600
+
+    monkeypatch.setattr(policy.Failures, "pause", property(pause))
+    assert run("sys.exit(1)", restarts=3) == (75, 1)
+
+
 @pytest.mark.parametrize(
     "ask", ["os.makedirs('run'); Path('run/stop').touch()", "os.kill(os.getppid(), signal.SIGUSR1)"]
 )

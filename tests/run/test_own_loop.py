@@ -160,6 +160,14 @@ def test_break_saves_unless_the_step_has_begun_to_change_things(tmp_path, where,
     assert_same_run(tmp_path / "left", tmp_path / "straight")
 
 
+def test_the_run_folder_records_only_what_the_supervisor_was_told(tmp_path):
+    loop(tmp_path, stop_at(1))
+    recorded = (tmp_path / "config.yaml").read_text()
+    assert "steps: 30" in recorded
+    assert "batch_size" not in recorded
+    assert "Adam" not in recorded
+
+
 def test_finish_ends_the_run_for_good(tmp_path):
     assert loop(tmp_path, lambda sv: sv.global_step == 7 and sv.finish()).status == "finished"
     sv = loop(tmp_path, steps=100)

@@ -11,8 +11,8 @@ from resumer.interop.foreign import ForeignCheckpoint
 from resumer.interop.formats.binary import Cursor, byte_count, damaged, parsing, view_array
 from resumer.interop.formats.program import Program, read_program
 from resumer.interop.formats.protobuf import Message
-from resumer.interop.inventory import parameters_among
-from resumer.interop.record_order import Variable, name_records
+from resumer.interop.matching.inventory import parameters_among
+from resumer.interop.matching.record_order import Variable, name_records
 
 _DTYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1", 22: "<u2"}
 _DESC_DTYPE, _DESC_DIMS = 1, 2

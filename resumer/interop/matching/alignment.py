@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from resumer.interop.conversion import oriented
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.layers import LOOSE, ModelLayer, SavedLayer, model_layers, saved_layers
-from resumer.interop.target import Target
+from resumer.interop.matching.conversion import oriented
+from resumer.interop.matching.layers import LOOSE, ModelLayer, SavedLayer, model_layers, saved_layers
+from resumer.interop.matching.target import Target
 
 Reading = dict[str, str]
 """The saved tensor for each of some of the model's names."""

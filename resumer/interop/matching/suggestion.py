@@ -4,10 +4,10 @@ import glob
 from collections import Counter
 from collections.abc import Sequence
 
-from resumer.interop.conversion import misfit
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import take_inventory
-from resumer.interop.target import Target
+from resumer.interop.matching.conversion import misfit
+from resumer.interop.matching.inventory import take_inventory
+from resumer.interop.matching.target import Target
 
 
 def suggest_renames(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> dict[str, str]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from resumer.errors import CheckpointError
-from resumer.interop.layers import model_layers, split_role
-from resumer.interop.target import Target
+from resumer.interop.matching.layers import model_layers, split_role
+from resumer.interop.matching.target import Target
 from resumer.interop.wording import listing, override
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from resumer.interop.foreign import Use
-from resumer.interop.target import Target
+from resumer.interop.matching.target import Target
 from resumer.interop.wording import natural_order
 
 PADDLE_ROLE = re.compile(r"[wb]_\d+")

@@ -10,14 +10,14 @@ from types import MappingProxyType
 import numpy as np
 
 from resumer.errors import CheckpointError
-from resumer.interop import refusals, report
-from resumer.interop.conversion import HALF_DTYPES, cast, misfit, oriented, saved_dtype
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import MASTER, take_inventory
-from resumer.interop.pairing import pair
-from resumer.interop.request import Request
-from resumer.interop.slots import carry_slots
-from resumer.interop.target import Target
+from resumer.interop.matching import refusals, report
+from resumer.interop.matching.conversion import HALF_DTYPES, cast, misfit, oriented, saved_dtype
+from resumer.interop.matching.inventory import MASTER, take_inventory
+from resumer.interop.matching.pairing import pair
+from resumer.interop.matching.request import Request
+from resumer.interop.matching.slots import carry_slots
+from resumer.interop.matching.target import Target
 
 __all__ = ["Target", "Transfer", "match"]
 

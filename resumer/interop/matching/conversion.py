@@ -3,7 +3,7 @@
 import numpy as np
 
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.target import Target
+from resumer.interop.matching.target import Target
 
 HALF_DTYPES = ("float16", "bfloat16")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resumer.interop.progress import DECAY_COUNTER
+from resumer.interop.matching.progress import DECAY_COUNTER
 
 _LAYOUTS = (
     (),

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from resumer.interop import refusals
-from resumer.interop.alignment import Reading, readings_by_family
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import take_inventory
-from resumer.interop.layers import PADDLE_ROLE, is_generated
-from resumer.interop.nameless import namings
-from resumer.interop.progress import with_step
-from resumer.interop.request import Request
+from resumer.interop.matching import refusals
+from resumer.interop.matching.alignment import Reading, readings_by_family
+from resumer.interop.matching.inventory import take_inventory
+from resumer.interop.matching.layers import PADDLE_ROLE, is_generated
+from resumer.interop.matching.nameless import namings
+from resumer.interop.matching.progress import with_step
+from resumer.interop.matching.request import Request
 
 
 @dataclass(frozen=True)

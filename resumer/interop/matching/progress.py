@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import take_inventory
+from resumer.interop.matching.inventory import take_inventory
 
 DECAY_COUNTER = "@LR_DECAY_COUNTER@"
 

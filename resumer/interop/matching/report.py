@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from resumer.interop.conversion import is_transposed, saved_dtype
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import Inventory
-from resumer.interop.target import Target
+from resumer.interop.matching.conversion import is_transposed, saved_dtype
+from resumer.interop.matching.inventory import Inventory
+from resumer.interop.matching.target import Target
 from resumer.interop.wording import counted, listing, table
 
 _MAX_LAYERS = 30

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from resumer.interop.alignment import Reading
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.layers import ModelLayer, model_layers
-from resumer.interop.record_order import Variable, name_records, possible_builds
-from resumer.interop.target import Target
+from resumer.interop.matching.alignment import Reading
+from resumer.interop.matching.layers import ModelLayer, model_layers
+from resumer.interop.matching.record_order import Variable, name_records, possible_builds
+from resumer.interop.matching.target import Target
 
 _PREFIXES = {
     "batchnorm": "batch_norm",

@@ -4,12 +4,12 @@ import glob
 from collections.abc import Mapping, Sequence
 
 from resumer.errors import CheckpointError
-from resumer.interop.alignment import Reading
-from resumer.interop.conversion import misfit
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.request import Request
-from resumer.interop.suggestion import suggest_renames
-from resumer.interop.target import Target
+from resumer.interop.matching.alignment import Reading
+from resumer.interop.matching.conversion import misfit
+from resumer.interop.matching.request import Request
+from resumer.interop.matching.suggestion import suggest_renames
+from resumer.interop.matching.target import Target
 from resumer.interop.wording import counted, listing, table
 
 _MAX_OPTIONS = 4

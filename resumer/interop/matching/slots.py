@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from resumer.errors import CheckpointError
-from resumer.interop.conversion import HALF_DTYPES, cast, oriented, saved_dtype
 from resumer.interop.foreign import ForeignCheckpoint
-from resumer.interop.inventory import MASTER, OPTIONAL_SLOTS, SLOTS_OF_OPTIMIZER, Inventory
-from resumer.interop.target import Target
+from resumer.interop.matching.conversion import HALF_DTYPES, cast, oriented, saved_dtype
+from resumer.interop.matching.inventory import MASTER, OPTIONAL_SLOTS, SLOTS_OF_OPTIMIZER, Inventory
+from resumer.interop.matching.target import Target
 from resumer.interop.wording import listing, table
 
 _WEIGHTS_ONLY = "Load the weights alone:  -o init.state=weights"
