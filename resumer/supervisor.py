@@ -161,6 +161,8 @@ class Supervisor:
         part of every batch.
         """
         self._life.check_entered("batches")
+        if self.status != "running" and self._state.feeds.main and not name:
+            self._state.console.warn("sv.batches() has already gone through all epochs; remove the loop around it")
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "workers": workers}
         train = validated({"train": options}, Places({"": "sv.batches"})).train
         recipe = Recipe(dataset, train.batch_size, None, train.shuffle, train.drop_last, train.workers, collate)
@@ -258,7 +260,8 @@ class Supervisor:
         if monitor not in metrics and state.progress.scores.scored_at is None and not self._told_of_monitor:
             self._told_of_monitor = True
             state.console.warn(
-                f"no best checkpoint is kept: validate.monitor is {monitor!r}, which this validation lacks"
+                f"no best checkpoint is kept, as this validation has no {monitor!r}; "
+                f"set validate's monitor to one of {list(metrics)}, and its mode to min or max"
             )
 
     def autocast(self) -> AbstractContextManager[Any]:

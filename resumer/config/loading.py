@@ -52,6 +52,10 @@ class _Layers:
             raise ConfigError("base files form a circle: " + " → ".join(map(str, [*chain, path])))
         if self.files > MAX_FILES:
             raise ConfigError(f"{chain[0]}: a config may draw on at most {MAX_FILES} files through base")
+        if path.suffix == ".py":
+            raise ConfigError(
+                f"{path} is code, not a YAML config. Name a Trainer in one, or run your own loop with python"
+            )
         read = document.read(path)
         if not isinstance(read.data, dict | None):
             raise ConfigError(f"{path}: a config is made of `key: value` lines, with a space after each colon")

@@ -55,9 +55,10 @@ class Recipe:
         if type(data) is tuple and data and all(isinstance(a, np.ndarray | paddle.Tensor) and a.ndim for a in data):
             return replace(self, dataset=Arrays(data))
         if isinstance(data, Iterator) and not isinstance(data, io.IterableDataset) and not hasattr(data, "state_dict"):
+            way = "put its code into the __iter__ of a paddle.io.IterableDataset"
             raise ConfigError(
                 f"{origin} is a {type(data).__name__}, which cannot start again for a new epoch or a resume; "
-                "put its code into the __iter__ of a paddle.io.IterableDataset"
+                + ("pass the loader itself, without ()" if "DataLoader" in type(data).__name__ else way)
             )
         usable = isinstance(data, Iterable) if self.is_stream else _has_length(data)
         if not usable or isinstance(data, str | bytes):

@@ -145,6 +145,11 @@ def test_bases_are_layered_and_paths_are_relative_to_their_own_file(tmp_path):
     assert config.optimizer.groups[0].lr_scale == 2
 
 
+def test_a_script_is_no_config():
+    with pytest.raises(resumer.ConfigError, match="is code, not a YAML config"):
+        load("import paddle", name="train.py")
+
+
 def test_a_long_chain_of_bases_is_refused(tmp_path):
     for number in range(40):
         (tmp_path / f"{number}.yaml").write_text(f"base: {number + 1}.yaml")

@@ -246,6 +246,7 @@ def test_collation_keeps_the_structure():
         ([], {}, "is empty"),
         ([1], {"drop_last": True}, "shorter than one batch of 32"),
         (iter([1]), {}, "cannot start again"),
+        (type("_DataLoaderIter", (map,), {})(int, []), {}, "pass the loader itself"),
         (3, {}, "must be a Dataset"),
         ((np.ones(2), np.ones(3)), {}, "equally long"),
         ([1], {"batch_size": 0}, "batch_size: must be greater than 0"),

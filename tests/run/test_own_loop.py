@@ -168,6 +168,17 @@ def test_the_run_folder_records_only_what_the_supervisor_was_told(tmp_path):
     assert "Adam" not in recorded
 
 
+def test_habits_of_a_ported_script_are_pointed_out(tmp_path, capsys):
+    with resumer.Supervisor(tmp_path, epochs=2) as sv:
+        for _ in range(2):
+            for _ in sv.batches([1, 2], 1):
+                sv.step()
+                sv.log("validation", acc=1)
+    warnings = capsys.readouterr().err
+    assert "remove the loop around it" in warnings
+    assert warnings.count("set validate's monitor to one of ['acc']") == 1
+
+
 def test_finish_ends_the_run_for_good(tmp_path):
     assert loop(tmp_path, lambda sv: sv.global_step == 7 and sv.finish()).status == "finished"
     sv = loop(tmp_path, steps=100)
