@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -67,6 +68,8 @@ class StoredCheckpoint:
                 if (size := file.seek(0, 2)) != expected.size:
                     raise DamageError(f"{name} has {size:,} bytes, not {expected.size:,}")
                 file.seek(0)
+                if hasattr(os, "posix_fadvise"):  # reads further ahead
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
                 while count := file.readinto(block):
                     digest.update(block[:count])
             if digest.hexdigest() != expected.checksum:

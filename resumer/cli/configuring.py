@@ -49,7 +49,7 @@ def checked_config(path: str, overrides: Sequence[str]) -> Config:
     """Comes before Paddle is loaded, so that a mistake is told at once."""
     config = load_config(path, overrides)
     if config.trainer is None:
-        raise config.mistake("trainer", "the command line needs it, such as `trainer: my_trainer.py:MyTrainer`")
+        raise config.mistake("trainer", "not set, and the command line needs it: write `trainer: my_file.py:MyTrainer`")
     return config
 
 

@@ -11,7 +11,9 @@ from resumer.errors import ConfigError
 from resumer.state import schedulers
 
 _BY_HAND = (
-    "the scheduler was also stepped by hand, which would double the schedule: sv.step() does that, so remove yours"
+    "the scheduler was also stepped by hand, which would double the schedule. resumer steps it, so remove your call.\n"
+    'If that came once an epoch, also set scheduler_unit="epoch" (in a config, scheduler.unit), '
+    "and start over with `resumer rewind RUN --to 0`."
 )
 
 
@@ -94,7 +96,7 @@ class Schedule:
         return self.knobs.state_dict() | {"unit": self._unit, "count": self._count, "lead": self.lead}
 
     def edits(self, saved: Mapping[str, Any]) -> list[Edit]:
-        unit = [Edit("scheduler_unit", saved["unit"], self._unit)] if saved["unit"] != self._unit else []
+        unit = [Edit("scheduler.unit", saved["unit"], self._unit)] if saved["unit"] != self._unit else []
         found = self.knobs.edits(saved, f"scheduler.{self.name}." if self.name else "scheduler.")
         return unit + ([edit for edit in found if not edit.key.endswith("last_lr")] or found)
 

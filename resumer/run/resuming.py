@@ -101,7 +101,7 @@ def _unexplained(code_edits: list[Edit], edits: Sequence[Edit], configured: bool
     echoes = {key.partition(".")[0] for key in keys} & {"optimizer", "scheduler"} if configured else set()
     echoes |= {"scheduler"} if configured and (echoes or keys & _LENGTH_KEYS) else set()
     echoes |= {"tensors without gradients"} if "train.freeze" in keys else set()
-    return [edit for edit in code_edits if edit.key.partition(".")[0] not in echoes]
+    return [edit for edit in code_edits if edit.key not in keys and edit.key.partition(".")[0] not in echoes]
 
 
 def _restart_scores(state: RunState, changes: Changes, model_changed: bool) -> None:
