@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ HEADER = "# Written by resumer at each start. Edit your own config: this copy is
 
 # These say where things are, or matter only once, so a change to them is no edit of the run.
 _UNRECORDED = ("trainer", "run_dir", "init", "resume")
-_OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
 _TRAINERS_ONLY: dict[str, Any] = {
     **dict.fromkeys(("trainer", "device", "model", "data", "params", "optimizer", "callbacks"), True),
     "train": {
@@ -77,34 +75,3 @@ def _flatten(data: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", value
-
-
-@dataclass(frozen=True)
-class Edit:
-    """A setting that differs between two starts."""
-
-    key: str
-    old: Any
-    new: Any
-
-    @property
-    def steers_training(self) -> bool:
-        """Whether the edit can change the model that comes out."""
-        return not self.key.startswith(_OPERATIONAL)
-
-    def __str__(self) -> str:
-        old, new = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in (self.old, self.new))
-        return f"{self.key}: {old} → {new}"
-
-
-def edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
-    """What differs between two sets of flat settings. A missing key is null."""
-
-    def same(key: str, a: Any, b: Any) -> bool:
-        if key in ("optimizer.name", "scheduler.name"):
-            return str(a).lower() == str(b).lower()
-        return a == b or (a != a and b != b)
-
-    return [
-        Edit(key, old.get(key), new.get(key)) for key in {**new, **old} if not same(key, old.get(key), new.get(key))
-    ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from resumer.checkpoints.tensor_file import raw_bytes
-from resumer.config.recording import Edit, edits
+from resumer.config.edits import Edit, edits_between
 from resumer.interop.contents import Contents, Form
 
 _SLICE = 2**18  # values that are widened at once
@@ -44,7 +44,9 @@ def compare(a: Contents, b: Contents) -> Comparison:
         a, b = a.weights(), b.weights()
     names = list({**a.forms, **b.forms})
     mismatches = [found for name in names if (found := _mismatch(name, a, b))]
-    return Comparison(a, b, weights_only, len(names), mismatches, {k: edits(before[k], after[k]) for k in before})
+    return Comparison(
+        a, b, weights_only, len(names), mismatches, {k: edits_between(before[k], after[k]) for k in before}
+    )
 
 
 def _records(side: Contents | None) -> dict[str, Mapping[str, Any]]:

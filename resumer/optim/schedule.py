@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle.optimizer import lr
 
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import schedulers
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.optim.schedule import Schedule
 from resumer.state.live import LiveObjects

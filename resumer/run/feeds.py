@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from resumer.checkpoints.progress import Horizon
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 from resumer.config.schema import Config
 from resumer.data.batches import Batch, Loader, Position
 from resumer.data.feed import Feed

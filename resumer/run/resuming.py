@@ -11,8 +11,7 @@ from resumer.checkpoints import fit, history, rewinding, search
 from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.checkpoints.folder import checkpoint_name
 from resumer.checkpoints.progress import Horizon, Scores
-from resumer.config import recording
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit, edits_between
 from resumer.run import environment
 from resumer.run.mirroring import Mirroring
 from resumer.run.state import RunState
@@ -54,7 +53,7 @@ def resume(
     """Restore the checkpoint, with the settings of this start."""
     manifest, planned_for = checkpoint.manifest, state.progress.horizon
     saved = state.restore(checkpoint, fresh)
-    edits = recording.edits(manifest.settings, state.settings)
+    edits = edits_between(manifest.settings, state.settings)
     if plan:
         if not any(edit.key == "train.batch_size" for edit in edits):  # a DataLoader has its own
             edits += [replace(edit, key="train.batch_size") for edit in state.feeds.edits("", saved["streams"].get(""))]

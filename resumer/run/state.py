@@ -14,7 +14,8 @@ from resumer.checkpoints.folder import RunFolder, RunRecord
 from resumer.checkpoints.manifest import Manifest, file_name
 from resumer.checkpoints.progress import Progress, Score, Scores
 from resumer.checkpoints.tensor_file import Blob, TensorFile
-from resumer.config.recording import Edit, flat_settings
+from resumer.config.edits import Edit
+from resumer.config.recording import flat_settings
 from resumer.config.schema import Config
 from resumer.optim.average import Average
 from resumer.optim.schedules import Schedules

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 from resumer.state import memory
 from resumer.state.layers import Layers
 

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import paddle
 
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 
 Values = dict[str, Any]
 

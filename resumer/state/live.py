@@ -11,7 +11,7 @@ from paddle.optimizer.lr import LRScheduler
 from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
 from resumer.checkpoints.fit import Difference, Expectation
 from resumer.checkpoints.tensor_file import Blob
-from resumer.config.recording import Edit
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import gradients, memory, schedulers, tracked
 from resumer.state.buffers import LooseBuffers

@@ -1,0 +1,39 @@
+"""What differs between the settings of two starts."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A setting that differs between two starts."""
+
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def steers_training(self) -> bool:
+        """Whether the edit can change the model that comes out."""
+        return not self.key.startswith(_OPERATIONAL)
+
+    def __str__(self) -> str:
+        old, new = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in (self.old, self.new))
+        return f"{self.key}: {old} → {new}"
+
+
+def edits_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
+    """What differs between two sets of flat settings. A missing key is null."""
+
+    def same(key: str, a: Any, b: Any) -> bool:
+        if key in ("optimizer.name", "scheduler.name"):
+            return str(a).lower() == str(b).lower()
+        return a == b or (a != a and b != b)
+
+    return [
+        Edit(key, old.get(key), new.get(key)) for key in {**new, **old} if not same(key, old.get(key), new.get(key))
+    ]
