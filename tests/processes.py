@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ _CONTEXT.set_forkserver_preload(["pytest", "resumer.cli.rewind", "resumer.traine
 
 def _enter(function, args, kwargs):
     os.setpgid(0, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     multiprocessing.set_start_method("fork", force=True)
     try:
         function(*args, **kwargs)

@@ -36,7 +36,8 @@ def test_a_new_project_learns_on_a_terminal_and_continues_after_ctrl_c_in_a_pipe
     ours, terminal = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    process = subprocess.Popen(processes.command(*arguments), start_new_session=True, env=environment, **streams)
+    endless = processes.command(*arguments, "-o", "train.epochs=9999")
+    process = subprocess.Popen(endless, start_new_session=True, env=environment, **streams)
     os.close(terminal)
     screen = b""
     while b" left  loss " not in screen:

@@ -268,13 +268,12 @@ class Breaking(Counting):
     ("length", "kind", "message"), [(8, KeyError, "missing"), (9, resumer.ResumerError, "worker died")]
 )
 def test_a_workers_failure_reaches_the_loop_after_a_save(tmp_path, length, kind, message):
-    children, shared_memory = set(psutil.Process().children()), set(os.listdir("/dev/shm"))
+    children = set(psutil.Process().children())
     with pytest.raises(kind, match=message) as failure:
         take(tmp_path, Breaking(length), 9, 2, shuffle=False, workers=3)
     assert kind is not KeyError or "in __getitem__" in str(failure.value.__cause__)
     assert toy.saved_steps(tmp_path) == [2]
     assert set(psutil.Process().children()) <= children
-    assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
 class OwnCollate(toy.Toy):

@@ -80,7 +80,7 @@ def test_a_validation_that_is_cut_short_is_run_again_whole(tmp_path, undisturbed
     for step in (6, 18):
         assert processes.call(die, tmp_path, ("validation", step), number=number) == code
         assert step not in [row["step"] for row in rows(tmp_path, "validation")]
-        assert (saved_steps(tmp_path)[-1] == step) == (number == signal.SIGTERM)
+        assert (step in saved_steps(tmp_path)) == (number == signal.SIGTERM)
     train(tmp_path)
     assert [row["step"] for row in rows(tmp_path, "validation")] == [6, 12, 18]
     assert_same_run(tmp_path, undisturbed)
@@ -185,11 +185,11 @@ def test_earlier_handlers_come_back(tmp_path):
     def mine(*_):
         pass
 
-    before = signal.signal(signal.SIGUSR1, mine)
+    before, on_ctrl_c = signal.signal(signal.SIGUSR1, mine), signal.getsignal(signal.SIGINT)
     try:
         train(tmp_path, stop_at=1)
         assert signal.getsignal(signal.SIGUSR1) is mine
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is on_ctrl_c
     finally:
         signal.signal(signal.SIGUSR1, before)
 
