@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from resumer.errors import ConfigError
 from resumer.state import gradients
 
 
@@ -56,6 +57,11 @@ def sharded(optimizer: Any, ranks: int) -> Any:
 
     logger.setLevel(logging.WARNING)
     strategy = fleet.DistributedStrategy()
+    if not hasattr(strategy, "hybrid_configs"):  # its getter fails on a name that protobuf 7 has removed
+        raise ConfigError(
+            f"train.shard_optimizer: the fleet of Paddle {paddle.__version__} does not work with this protobuf; "
+            "upgrade Paddle, or install 'protobuf<7'"
+        )
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
     return fleet.distributed_optimizer(optimizer)
