@@ -13,6 +13,7 @@ import numpy as np
 from resumer.data import permutation
 from resumer.data.batches import Loader, Position
 from resumer.data.recipe import Recipe
+from resumer.data.streams import has_state
 
 _BLOCK = 4096  # indices that are computed, or drawn from a sampler, at a time
 
@@ -36,12 +37,12 @@ class SampledOrder:
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._sampler = loader, loader.recipe.sampler
-        self.has_state = hasattr(self._sampler, "state_dict") and hasattr(self._sampler, "set_state_dict")
-        self._pristine = None if self.has_state else self._attributes()
+        self._has_state = has_state(self._sampler)
+        self._pristine = None if self._has_state else self._attributes()
         self._epochs_drawn = 0
 
     def batches(self, at: Position) -> Iterator[Sequence[Any]]:
-        if self.has_state:
+        if self._has_state:
             self._sampler.set_state_dict(deepcopy(at.state))
         else:
             self._catch_up(at.epoch)

@@ -14,6 +14,11 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 _PR_SET_PDEATHSIG = 1
 
 
+def signals_to_handle() -> list[signal.Signals]:
+    """The stop signals, less a SIGHUP that nohup or the user's own code has taken care of."""
+    return [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) == signal.SIG_DFL]
+
+
 @contextmanager
 def signals_held() -> Iterator[None]:
     """Put off the stop signals in this thread. A process started meanwhile begins with them held too."""

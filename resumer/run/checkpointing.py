@@ -5,7 +5,7 @@ from copy import copy
 
 from resumer.checkpoints import disk, rewinding
 from resumer.checkpoints.checkpoint import StoredCheckpoint
-from resumer.checkpoints.manifest import CurveMark
+from resumer.checkpoints.manifest import CurveMark, section_and_rank
 from resumer.checkpoints.progress import Progress
 from resumer.checkpoints.tensor_file import TensorFile
 from resumer.errors import StorageError
@@ -48,7 +48,7 @@ class Checkpointing:
         if not resumed or resumed.step != state.progress.step or not state.ranks.is_chief:
             return
         now = {(name, key, entry[:2]) for name, file in files.items() for key, entry in file.entries.items()}
-        own = {name: listed for name, listed in resumed.manifest.files.items() if ".rank-" not in name}
+        own = {name: listed for name, listed in resumed.manifest.files.items() if section_and_rank(name)[1] == 0}
         if any((name, key, entry[:2]) not in now for name in own for key, entry in own[name].tensors.items()):
             with disk.reporting(f"set step {resumed.step} aside before saving it anew"):
                 kept = state.folder.show(rewinding.keep_copy(state.folder, resumed.step))

@@ -10,7 +10,7 @@ from types import FrameType
 from resumer.checkpoints import lock
 from resumer.checkpoints.folder import RunFolder
 from resumer.config.intervals import Interval
-from resumer.ranks.lifetime import STOP_SIGNALS
+from resumer.ranks.lifetime import signals_to_handle
 
 CTRL_C, SIGTERM = "Ctrl-C", "SIGTERM"
 _LOOK_EVERY = 0.1  # seconds between looks into the run folder
@@ -54,8 +54,7 @@ class Stops:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Only the main thread can have handlers; a run on another does without."""
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-        numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) == signal.SIG_DFL]  # mind nohup
+        numbers = signals_to_handle() if threading.current_thread() is threading.main_thread() else []
         owner = os.getpid()
 
         def handle(number: int, _: FrameType | None) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from resumer.cli.launching.process import Process
-from resumer.ranks.lifetime import STOP_SIGNALS
+from resumer.ranks.lifetime import signals_to_handle
 
 
 class Signals:
@@ -30,8 +30,7 @@ class Signals:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) == signal.SIG_DFL]  # mind nohup
-        previous = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in numbers}
+        previous = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in signals_to_handle()}
         if hasattr(signal, "SIGTSTP") and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, self._suspend)
         try:
