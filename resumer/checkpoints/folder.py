@@ -6,10 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from resumer.checkpoints import disk
-from resumer.checkpoints.manifest import Record
+from resumer.checkpoints import disk, records
 from resumer.checkpoints.progress import PassedOver
 
 _CHECKPOINT = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -26,7 +23,8 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-class Rewind(Record):
+@dataclass(frozen=True)
+class Rewind:
     """A rewind, written down before its first move so that whoever comes next can complete it."""
 
     step: int | None
@@ -39,7 +37,8 @@ class Rewind(Record):
     returning: tuple[str, ...] = ()
 
 
-class RunRecord(Record):
+@dataclass(frozen=True)
+class RunRecord:
     """run.json: what must outlive any one checkpoint."""
 
     run_id: str
@@ -117,9 +116,9 @@ class RunFolder:
         """None if run.json is missing or garbled; the next start rebuilds it from a manifest."""
         with disk.reporting(f"read {self.show(self.path / 'run.json')}"):
             try:
-                return RunRecord.model_validate_json((self.path / "run.json").read_bytes())
-            except (FileNotFoundError, NotADirectoryError, ValidationError):
+                return records.if_whole(RunRecord, (self.path / "run.json").read_bytes())
+            except (FileNotFoundError, NotADirectoryError):
                 return None
 
     def write_record(self, record: RunRecord) -> None:
-        disk.replace(self.path / "run.json", record.model_dump_json(indent=2).encode())
+        disk.replace(self.path / "run.json", records.encode(record, indent=2))

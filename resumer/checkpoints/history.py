@@ -1,19 +1,18 @@
 """history.jsonl: every start, end, crash, edit and rewind of a run. A resume never depends on it."""
 
-import json
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ValidationError
-
+from resumer.checkpoints import records
 from resumer.checkpoints.folder import RunFolder
-from resumer.checkpoints.manifest import Record
 
 Kind = Literal["start", "edit", "finished", "stopped", "failed", "crashed", "rewind", "passed-over"]
 
 
-class Event(Record):
+@dataclass(frozen=True)
+class Event:
     event: Kind
     time: float
     step: int
@@ -30,14 +29,11 @@ def append(
     with suppress(OSError), (folder.path / "history.jsonl").open("ab+") as file:
         file.seek(max(file.seek(0, 2) - 1, 0))
         torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * torn + json.dumps(event.model_dump()).encode() + b"\n")
+        file.write(b"\n" * torn + records.encode(event) + b"\n")
 
 
 def read(folder: RunFolder) -> list[Event]:
     """All events, oldest first, less any line that a kill tore."""
-    events = []
     with suppress(FileNotFoundError), (folder.path / "history.jsonl").open("rb") as file:
-        for line in file:
-            with suppress(ValidationError):
-                events.append(Event.model_validate_json(line))
-    return events
+        return [event for line in file if (event := records.if_whole(Event, line))]
+    return []

@@ -6,19 +6,19 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
-from resumer.checkpoints import disk, rewinding
+from resumer.checkpoints import disk, records, rewinding
 from resumer.checkpoints.folder import RunFolder
-from resumer.checkpoints.manifest import Record
 from resumer.errors import RunInUseError
 
 _GRACE = 0.5  # `is_locked` holds the lock for an instant, which must not turn a start away
 
 
-class Heartbeat(Record):
+@dataclass(frozen=True)
+class Heartbeat:
     """live.json: who holds the run and how far it is. One that outlives its lock tells of a crash."""
 
     host: str
@@ -86,14 +86,14 @@ def beat(folder: RunFolder, started: float, step: int, total_steps: int | None, 
         training_seconds=training_seconds,
     )
     with suppress(OSError):
-        (folder.path / ".live.json.partial").write_text(heartbeat.model_dump_json(), encoding="utf-8")
+        (folder.path / ".live.json.partial").write_bytes(records.encode(heartbeat))
         os.replace(folder.path / ".live.json.partial", folder.path / "live.json")
 
 
 def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
     try:
-        return Heartbeat.model_validate_json((folder.path / "live.json").read_bytes())
-    except (OSError, ValidationError):
+        return records.if_whole(Heartbeat, (folder.path / "live.json").read_bytes())
+    except OSError:
         return None
 
 

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from msgspec import Meta
 
+from resumer.checkpoints import records
 from resumer.checkpoints.progress import Progress
 from resumer.errors import CheckpointError
 
@@ -25,7 +27,8 @@ ITEM_SIZES = {
 }
 
 # No separator and no leading dot, so a manifest can only name files in its own folder.
-_FILE_NAME = r"^([a-z]+)(?:\.rank-([0-9]+))?\.(safetensors|json)$"
+_FileName = Annotated[str, Meta(pattern=r"\A[a-z]+(\.rank-[0-9]+)?\.(safetensors|json)\Z")]
+_Count = Annotated[int, Meta(ge=0)]
 _UNSEALED = b'"checksum": "0000000000000000"'
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{16})"')
 
@@ -38,8 +41,8 @@ class TensorEntry(NamedTuple):
     """A tensor's type, and where its bytes start in its file."""
 
     dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    offset: NonNegativeInt
+    shape: tuple[_Count, ...]
+    offset: _Count
 
     @property
     def size(self) -> int:
@@ -49,30 +52,24 @@ class TensorEntry(NamedTuple):
 class CurveMark(NamedTuple):
     """How long a curve file was, and a checksum of the bytes just before that point."""
 
-    size: NonNegativeInt
+    size: _Count
     tail: str
 
 
-class Record(BaseModel):
-    """A frozen record that is stored as JSON."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class FileEntry(Record):
-    size: NonNegativeInt
+@dataclass(frozen=True)
+class FileEntry:
+    size: _Count
     checksum: str
-    tensors: dict[str, TensorEntry] = Field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
 
-    @model_validator(mode="after")
-    def _tensors_lie_inside(self) -> "FileEntry":
+    def __post_init__(self) -> None:
         for name, entry in self.tensors.items():
             if entry.dtype not in ITEM_SIZES or entry.offset + entry.size > self.size:
                 raise ValueError(f"tensor {name} does not lie in its file")
-        return self
 
 
-class Manifest(Record):
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
     run_id: str
     rewinds: int
     created: float
@@ -87,7 +84,7 @@ class Manifest(Record):
     """Tensors outside `state_dict()`. They come and go as a model runs, so they are no part of the fit."""
     finite: bool = True
     curves: dict[str, CurveMark]
-    files: dict[Annotated[str, Field(pattern=_FILE_NAME)], FileEntry] = Field(default_factory=dict)
+    files: dict[_FileName, FileEntry] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -108,8 +105,8 @@ def section_and_rank(name: str) -> tuple[str, int]:
 
 def encode(manifest: Manifest) -> bytes:
     """One key a line. The checksum is that of the whole file with its own digits set to zero."""
-    body = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.model_dump().items())
-    unsealed = f'{{\n  "format": {FORMAT},\n  {_UNSEALED.decode()},\n{body}\n}}\n'.encode()
+    lines = (b'  "%b": %b' % (key.encode(), records.encode(v)) for key, v in records.fields_of(manifest).items())
+    unsealed = b'{\n  "format": %d,\n  %b,\n%b\n}\n' % (FORMAT, _UNSEALED, b",\n".join(lines))
     return unsealed.replace(_UNSEALED, f'"checksum": "{xxhash.xxh3_64_hexdigest(unsealed)}"'.encode(), 1)
 
 
@@ -135,10 +132,9 @@ def decode(raw: bytes, where: Path | str) -> Manifest:
     if not _sealed(raw):
         raise DamageError(f"{NAME} fails its checksum")
     try:
-        return Manifest.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise DamageError(f"{NAME} is not valid at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        return records.convert(Manifest, data)
+    except ValueError as error:
+        raise DamageError(f"{NAME} is not valid: {error}") from None
 
 
 def _only_the_version_flipped(raw: bytes, version: int) -> bool:

@@ -11,7 +11,6 @@ from resumer.checkpoints.lock import Heartbeat
 from resumer.checkpoints.manifest import Manifest
 from resumer.checkpoints.progress import Scores
 from resumer.checkpoints.survey import Finding
-from resumer.config.schema import CheckpointSettings
 
 State = Literal["running", "stopped", "finished", "crashed"]
 
@@ -97,7 +96,6 @@ def _reasons(findings: Sequence[Finding], newest_first: Sequence[Manifest]) -> d
     if not newest_first:
         return {}
     newest = newest_first[0]
-    rules = {name: newest.settings.get(f"checkpoint.{name}") for name in ("keep_last", "keep_every", "keep_best")}
     finite = [] if newest.finite else [manifest.progress.step for manifest in newest_first if manifest.finite]
     steps = [finding.step for finding in findings if finding.manifest and finding.step is not None]
-    return retention.reasons_to_keep(steps, newest.progress, CheckpointSettings.model_validate(rules), finite)
+    return retention.reasons_to_keep(steps, newest.progress, retention.Rules.recorded_in(newest), finite)

@@ -6,20 +6,20 @@ run that the next holder of the lock completes.
 
 import shutil
 import uuid
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from resumer.checkpoints import curve_files, disk
+from resumer.checkpoints import curve_files, disk, records
 from resumer.checkpoints.checkpoint import StoredCheckpoint
 from resumer.checkpoints.folder import Rewind, RunFolder, RunRecord, checkpoint_name, step_of
-from resumer.checkpoints.manifest import DamageError, Record
+from resumer.checkpoints.manifest import DamageError
 from resumer.errors import CheckpointError
 
 _NOTE = "lineage.json"
 
 
-class _Lineage(Record):
+@dataclass(frozen=True)
+class _Lineage:
     """(step, rewinds) of every checkpoint that the run had when a set-aside folder was made."""
 
     checkpoints: tuple[tuple[int, int], ...] = ()
@@ -56,7 +56,7 @@ def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Pa
         returning=tuple(map(checkpoint_name, sorted(returning))),
     )
     with disk.reporting(f"rewind {folder.shown}"):
-        folder.write_record(record.model_copy(update={"pending": plan}))
+        folder.write_record(replace(record, pending=plan))
         complete_pending(folder)
     return folder.set_aside / plan.aside
 
@@ -75,7 +75,7 @@ def keep_copy(folder: RunFolder, step: int) -> Path:
 def _open_aside(folder: RunFolder, aside: Path, lineage: tuple[tuple[int, int], ...]) -> None:
     disk.make_folder(aside)
     curve_files.copy(folder.path, aside)
-    disk.replace(aside / _NOTE, _Lineage(checkpoints=lineage).model_dump_json().encode())
+    disk.replace(aside / _NOTE, records.encode(_Lineage(lineage)))
 
 
 def complete_pending(folder: RunFolder) -> None:
@@ -135,6 +135,7 @@ def _lineage(folder: RunFolder, further: list[Path] | None = None) -> tuple[tupl
 
 def _read_note(source: Path) -> tuple[tuple[int, int], ...]:
     try:
-        return _Lineage.model_validate_json((source / _NOTE).read_bytes()).checkpoints
-    except (FileNotFoundError, ValidationError):
+        note = records.if_whole(_Lineage, (source / _NOTE).read_bytes())
+    except FileNotFoundError:
         return ()
+    return note.checkpoints if note else ()

@@ -7,22 +7,23 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from resumer.checkpoints import disk, threads
+from resumer.checkpoints import disk, records, threads
 from resumer.checkpoints import manifest as manifests
-from resumer.checkpoints.manifest import FileEntry, Manifest, Record
+from resumer.checkpoints.manifest import FileEntry, Manifest
 from resumer.checkpoints.tensor_file import TensorFile, is_finite
 
 _PART_TIMEOUT = 1800.0
 
 
-class Part(Record):
+@dataclass(frozen=True)
+class Part:
     """The files that one rank has made durable."""
 
     files: dict[str, FileEntry]
@@ -49,13 +50,13 @@ class Staging:
             write = self._stream if file.image is None else self._write_image
             checksum, file_is_finite = write(self.path / name, file)
             disk.sync(self.path / name)
-            entries[name] = FileEntry.model_construct(size=file.size, checksum=checksum, tensors=dict(file.entries))
+            entries[name] = FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries))
             finite &= file_is_finite
-        return Part.model_construct(files=entries, finite=finite)
+        return Part(files=entries, finite=finite)
 
     def hand_in(self, rank: int, part: Part) -> None:
         """Tell the chief that this rank's files are durable."""
-        disk.replace(self.path / f"part-{rank}", part.model_dump_json().encode())
+        disk.replace(self.path / f"part-{rank}", records.encode(part))
 
     def give_up(self, rank: int) -> None:
         """Free the room after a failure. Another rank leaves a note, or the chief would wait for it."""
@@ -70,7 +71,7 @@ class Staging:
     def commit(self, draft: Manifest, own: Part, processes: int) -> Manifest:
         parts = [own, *(self._await_part(rank) for rank in range(1, processes))]
         files = {name: entry for part in parts for name, entry in part.files.items()}
-        manifest = draft.model_copy(update={"files": files, "finite": all(part.finite for part in parts)})
+        manifest = replace(draft, files=files, finite=all(part.finite for part in parts))
         encoded = manifests.encode(manifest)
         if len(encoded) > manifests.MAX_BYTES:
             raise OSError(errno.EFBIG, f"its manifest would exceed {manifests.MAX_BYTES >> 20} MiB; save fewer tensors")
@@ -88,7 +89,7 @@ class Staging:
                 raise OSError(errno.EIO, f"rank {rank} did not write its part")
             self._check_wanted()
             time.sleep(0.01)
-        part = Part.model_validate_json(note.read_bytes())
+        part = records.decode(Part, note.read_bytes())
         disk.remove(note)
         return part
 

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ import resumer
 from resumer.errors import ConfigWarning, ResumerError
 
 _COMMANDS = ("train", "new", "status", "stop", "rewind", "check", "verify", "inspect", "diff", "plot", "export")
-_RUN_USERS_CODE = ("train", "check", "export")
 
 
 @contextmanager
@@ -36,8 +34,6 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        if cmd_name not in _RUN_USERS_CODE:  # spares a search through every installed package
-            os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
         with _no_garbage_collection():
             return importlib.import_module(f"resumer.cli.{cmd_name}").command
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,7 @@ def _data(found: Contents) -> dict[str, Any]:
     data: dict[str, Any] = {"path": str(found.path), "format": found.format, "step": found.step, "notes": found.notes}
     if found.stored:
         manifest = found.stored.manifest
-        recorded = {"created", "progress", "settings", "environment", "optimizers", "tracked", "finite"}
-        data |= manifest.model_dump(include=recorded) | {"state": found.user_state()}
+        recorded = ("settings", "environment", "optimizers", "tracked", "finite")
+        data |= {"created": manifest.created, "progress": asdict(manifest.progress)}
+        data |= {name: getattr(manifest, name) for name in recorded} | {"state": found.user_state()}
     return data | {"tensors": {name: form._asdict() | {"bytes": form.size} for name, form in found.forms.items()}}

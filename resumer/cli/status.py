@@ -123,7 +123,6 @@ def _data(folder: RunFolder, view: Overview) -> dict[str, Any]:
             for found in view.checkpoints
         ],
         "history": [
-            entry.event.model_dump() | {"seconds": entry.seconds, "steps_lost": entry.steps_lost}
-            for entry in view.history
+            asdict(entry.event) | {"seconds": entry.seconds, "steps_lost": entry.steps_lost} for entry in view.history
         ],
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from resumer.checkpoints import history
@@ -80,7 +81,7 @@ class Guard:
         """Written at once: were the fault a passing one, a resume would otherwise not meet it and go another way."""
         self.resume(passes)
         state = self._state
-        state.record = state.record.model_copy(update={"passed_over": tuple(passes)})
+        state.record = replace(state.record, passed_over=tuple(passes))
         if state.ranks.is_chief:
             with suppress(OSError):  # the next checkpoint holds it too
                 state.folder.write_record(state.record)

@@ -138,7 +138,7 @@ def set_aside(state: RunState, choice: search.Choice) -> None:
         return
     folder, passed_over = state.folder, rewinding.record_of(state.folder).passed_over
     aside = rewinding.rewind(folder, choice.checkpoint, choice.rejected[0].verdict)
-    folder.write_record(rewinding.record_of(folder).model_copy(update={"passed_over": passed_over}))
+    folder.write_record(replace(rewinding.record_of(folder), passed_over=passed_over))
     for rejection in choice.rejected:
         lines = [*rejection.lines(), f"It is now in {folder.show(aside)}."]
         if rejection.verdict != "damaged":

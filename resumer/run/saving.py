@@ -76,7 +76,7 @@ class Saver:
 
     def prune(self, manifest: Manifest) -> None:
         try:
-            retention.prune(self._folder, manifest, self._settings)
+            retention.prune(self._folder, manifest, retention.Rules.of(self._settings))
         except (OSError, StorageError) as error:
             self._console.warn(f"could not remove an old checkpoint ({error}); will try after the next save")
 

@@ -6,8 +6,8 @@ import pytest
 
 import resumer
 from resumer.checkpoints.progress import Progress, Score, Scores
-from resumer.checkpoints.retention import reasons_to_keep
-from resumer.config.schema import CheckpointSettings
+from resumer.checkpoints.retention import Rules, reasons_to_keep
+from resumer.config.intervals import Interval
 from tests import processes, toy
 from tests.toy import SignalAt, saved_steps, train
 
@@ -17,7 +17,7 @@ def test_no_setting_removes_the_newest_or_the_best(seed):
     rng = random.Random(seed)
     for _ in range(60):
         keep = {"keep_last": rng.choice([0, 1, 2, 5, None]), "keep_best": rng.randrange(3)}
-        settings = CheckpointSettings(**keep, keep_every=rng.choice([None, 7, "2 epochs"]))
+        settings = Rules(**keep, keep_every=rng.choice([None, Interval(7, "steps"), Interval(2, "epochs")]))
         progress, present, scores = Progress(scores=Scores(mode=rng.choice(["min", "max"]))), set(), {}
         for step in sorted(rng.sample(range(1, 200), 30)):
             value = rng.choice([rng.random(), 0.5, math.nan, math.inf])

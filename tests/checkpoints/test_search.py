@@ -170,10 +170,10 @@ def test_a_newer_format_stops_the_start(run):
     assert saved_steps(run)[-1] == 14
 
 
-@pytest.mark.parametrize("name", ["../step-00000012/model.safetensors", "/model.safetensors", "..\\model.json"])
+@pytest.mark.parametrize("name", ["../step-00000012/model.safetensors", "/model.json", "..\\model.json", "a.json\n"])
 def test_a_manifest_cannot_name_a_file_outside_its_folder(run, name):
     resealed(run, lambda data: data["files"].update({name: data["files"]["model.safetensors"]}))
-    with pytest.raises(resumer.CheckpointError, match="not valid at files"):
+    with pytest.raises(resumer.CheckpointError, match=r"is not valid: .*files"):
         resumer.read_checkpoint(newest(run))
 
 

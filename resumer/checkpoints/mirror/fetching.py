@@ -170,7 +170,7 @@ class Fetch:
     def _follow_rewind(self) -> None:
         folder, shared, newest = self._folder, self._shared, max(self._local)
         # The rewind counts itself, and a kill just after it must not leave the run folder ahead of the mirror.
-        folder.write_record(rewinding.record_of(folder).model_copy(update={"rewinds": self._record.rewinds - 1}))
+        folder.write_record(replace(rewinding.record_of(folder), rewinds=self._record.rewinds - 1))
         target = None if shared is None else StoredCheckpoint.open(folder.checkpoint(shared))
         aside = rewinding.rewind(folder, target, "rewound")
         history.append(folder, "rewind", shared or 0, f"from step {newest}, as the mirror was")

@@ -1,6 +1,7 @@
 """Whose account of the run holds, the run folder's or the mirror's, and which checkpoints belong to it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from resumer.checkpoints.checkpoint import StoredCheckpoint
@@ -57,7 +58,7 @@ def _target(record: RunRecord) -> tuple[int, int] | None:
 def last_shared(local: Mapping[int, Manifest | None], ours: RunRecord, theirs: RunRecord) -> int | None:
     """After a rewind elsewhere: the newest local step that is still part of the run."""
     # If each side counted a rewind of its own, the count in a manifest proves nothing.
-    strict = theirs.model_copy(update={"rewinds": max(theirs.rewinds, ours.rewinds + 1)})
+    strict = replace(theirs, rewinds=max(theirs.rewinds, ours.rewinds + 1))
     return max((step for step, manifest in local.items() if belongs(manifest, strict)), default=None)
 
 
@@ -75,7 +76,7 @@ def merged(ours: RunRecord, survey: Survey) -> RunRecord:
         shared = [step for step, count in ours.standing if count <= theirs.rewinds and theirs.admits(step, count)]
         earlier = (copy.manifest for step, copy in survey.checkpoints.items() if step < max(shared, default=0))
         further = {(m.progress.step, m.rewinds) for m in earlier if m and belongs(m, theirs)}
-    return ours.model_copy(update={"standing": tuple(sorted({*ours.standing, *further}))})
+    return replace(ours, standing=tuple(sorted({*ours.standing, *further})))
 
 
 def supersedes(one: Manifest, other: Manifest) -> bool:

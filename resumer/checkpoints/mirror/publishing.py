@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from resumer.checkpoints import disk, retention
+from resumer.checkpoints import disk, records, retention
 from resumer.checkpoints import manifest as manifests
 from resumer.checkpoints.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.checkpoints.manifest import CurveMark, DamageError, FileEntry, Manifest
@@ -67,7 +67,7 @@ class Publisher:
             raise AheadError("the run was rewound elsewhere")
         record = lineage.merged(ours, found)
         if record != found.record or not found.record_is_stored:
-            self._link.put(survey.RECORD, record.model_dump_json(indent=2).encode())
+            self._link.put(survey.RECORD, records.encode(record, indent=2))
         disk.remove(lineage.owed_note(self._folder))
         return record
 
@@ -108,7 +108,7 @@ class Publisher:
         assert self._settings
         unsound = {step for step, copy in self._copies.items() if copy.manifest and not copy.manifest.finite}
         finite = () if newest.finite else steps - unsound
-        return retention.reasons_to_keep(steps, newest.progress, self._settings, finite)
+        return retention.reasons_to_keep(steps, newest.progress, retention.Rules.of(self._settings), finite)
 
     def _prune(self) -> None:
         """By what the mirror holds, not by what the run folder does: a new machine has few of the kept ones."""

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from pydantic import ValidationError
-
 from resumer.checkpoints import manifest as manifests
+from resumer.checkpoints import records
 from resumer.checkpoints.folder import RunRecord, checkpoint_name
 from resumer.checkpoints.manifest import DamageError, Manifest
 from resumer.checkpoints.mirror import curves
@@ -61,9 +60,7 @@ class Survey:
 def take(link: Link, known: Mapping[int, Copy] | None = None) -> Survey:
     """The manifests of `known` copies whose listing has not changed are not read again."""
     size = link.files(RECORD).get(RECORD)
-    stored = None
-    with suppress(ValidationError):
-        stored = RunRecord.model_validate_json(link.read(RECORD, 0, size)) if size else None
+    stored = records.if_whole(RunRecord, link.read(RECORD, 0, size)) if size else None
     copies = [_with_manifest(link, copy, (known or {}).get(copy.step)) for copy in _listed(link)]
     by_merit = sorted(copies, key=lambda copy: (copy.step, copy.looks_whole, copy.place == place_of(copy.step)))
     checkpoints = {copy.step: copy for copy in by_merit if copy.is_committed}

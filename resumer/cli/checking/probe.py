@@ -4,10 +4,9 @@ import sys
 import warnings
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
+from resumer.checkpoints import records
 from resumer.cli import configuring
-from resumer.cli.checking.trace import Assignment, Trace
+from resumer.cli.checking.trace import Assignment
 from resumer.errors import ConfigWarning, ResumerError
 from resumer.ranks.lifetime import die_with_parent
 
@@ -23,13 +22,13 @@ def carry_out(assignment: Assignment) -> None:
     tracer = Tracer(assignment)
     trainer._made._given_callbacks.append(tracer)  # a subclass's __init__ need not take any
     trainer.run()
-    Path(assignment.trace_file).write_bytes(TypeAdapter(Trace).dump_json(tracer.trace))
+    Path(assignment.trace_file).write_bytes(records.encode(tracer.trace))
 
 
 def main(parent: str, assignment: str) -> None:
     die_with_parent(int(parent), even_if_hung=True)
     try:
-        carry_out(TypeAdapter(Assignment).validate_json(assignment))
+        carry_out(records.decode(Assignment, assignment))
     except ResumerError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
+from resumer.checkpoints import records
 from resumer.cli import configuring
 from resumer.cli.checking import comparison, planning
 from resumer.cli.checking.findings import Coverage, Findings
@@ -32,7 +31,7 @@ class StartFailedError(Exception):
 
 def in_a_new_process(assignment: Assignment) -> Exit:
     """A fresh interpreter, as after a real stop: it has another hash seed, and no state in any module."""
-    order = TypeAdapter(Assignment).dump_json(assignment).decode()
+    order = records.encode(assignment).decode()
     command = [sys.executable, "-m", "resumer.cli.checking.probe", str(os.getpid()), order]
     ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     return Exit(ended.returncode, ended.stderr.decode(errors="replace"))
@@ -89,7 +88,7 @@ def _isolation(config: Config, run_dir: Path) -> list[str]:
 
 def _trace_of(assignment: Assignment, ended: Exit) -> Trace:
     if ended.code == 0 and os.path.exists(assignment.trace_file):
-        return TypeAdapter(Trace).validate_json(Path(assignment.trace_file).read_bytes())
+        return records.decode(Trace, Path(assignment.trace_file).read_bytes())
     if ended.code == ConfigError.exit_code and "error: " in ended.stderr and not assignment.resumes:
         raise ConfigError(ended.stderr.partition("error: ")[2].rstrip())
     raise StartFailedError(ended.stderr.strip() or f"the process ended with exit code {ended.code}")

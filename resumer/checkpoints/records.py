@@ -1,0 +1,42 @@
+"""Dataclasses as JSON files, with their types checked on the way back.
+
+msgspec does the checking, as importing pydantic would double the time that `resumer status` takes. The text itself is
+the standard library's, which also holds NaN, and paths that are not valid Unicode.
+"""
+
+import json
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def encode(value: Any, indent: int | None = None) -> bytes:
+    return json.dumps(value, default=fields_of, indent=indent).encode()
+
+
+def convert(kind: type[T], data: Any) -> T:
+    """Parsed JSON as a `kind`. Raises ValueError, which says where it does not fit."""
+    try:
+        return msgspec.convert(data, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def decode(kind: type[T], raw: bytes | str) -> T:
+    """Raises ValueError."""
+    return convert(kind, json.loads(raw))
+
+
+def if_whole(kind: type[T], raw: bytes) -> T | None:
+    """None if `raw` is torn or garbled."""
+    try:
+        return decode(kind, raw)
+    except (ValueError, RecursionError):
+        return None
