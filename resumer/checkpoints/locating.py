@@ -28,6 +28,19 @@ def run_folder(path: Path) -> RunFolder | None:
     return folder if marked else None
 
 
+def find_run(path: Path) -> RunFolder:
+    """The run that `path` is or lies in, even if its first start has only just taken the lock."""
+    path = path.expanduser()
+    checkpoint = checkpoint_folder(path)
+    if folder := run_folder(checkpoint.parent if checkpoint else path):
+        return folder
+    if any((path / sign).exists() for sign in (".lock", "live.json")):
+        return RunFolder.at(path)
+    if path.is_file() and path.suffix in (".yaml", ".yml"):
+        raise CheckpointError(f"{path} is a config; name the run folder, which is its run_dir or runs/{path.stem}")
+    raise absent(path)
+
+
 def latest(folder: RunFolder) -> StoredCheckpoint | None:
     """The newest whole checkpoint of a run, verified."""
     while True:

@@ -1,14 +1,12 @@
-"""Whether a run is there, and whether anyone is at work in it, as seen from outside and from any host."""
+"""Whether anyone is at work in a run, as seen from outside and from any host."""
 
 import socket
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
-from resumer.checkpoints import locating, lock
+from resumer.checkpoints import lock
 from resumer.checkpoints.folder import RunFolder
 from resumer.checkpoints.lock import Heartbeat
-from resumer.errors import CheckpointError
 
 FRESH = 120.0  # seconds; allows for a slow step, a file system's caching and two clocks that disagree
 
@@ -23,19 +21,6 @@ class Presence:
     @property
     def elsewhere(self) -> bool:
         return self.heartbeat is not None and self.heartbeat.host != socket.gethostname()
-
-
-def find_run(path: Path) -> RunFolder:
-    """The run that `path` is or lies in, even if its first start has only just taken the lock."""
-    path = path.expanduser()
-    checkpoint = locating.checkpoint_folder(path)
-    if folder := locating.run_folder(checkpoint.parent if checkpoint else path):
-        return folder
-    if any((path / sign).exists() for sign in (".lock", "live.json")):
-        return RunFolder.at(path)
-    if path.is_file() and path.suffix in (".yaml", ".yml"):
-        raise CheckpointError(f"{path} is a config; name the run folder, which is its run_dir or runs/{path.stem}")
-    raise locating.absent(path)
 
 
 def look(folder: RunFolder) -> Presence:

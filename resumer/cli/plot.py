@@ -1,14 +1,13 @@
 """resumer plot"""
 
-import importlib.util
 from pathlib import Path
 
 import click
 
-from resumer.checkpoints import delivery, disk, presence
+from resumer.checkpoints import delivery, disk, locating
 from resumer.errors import ConfigError, ResumerError
 from resumer.interop.wording import listing
-from resumer.summaries import traces
+from resumer.summaries.plotting import page, rendering, traces
 
 
 @click.command("plot")
@@ -22,24 +21,21 @@ def command(runs: tuple[Path, ...], out: Path, wanted: tuple[str, ...]) -> None:
     Example:
       resumer plot runs/adam runs/sgd --out curves.png
     """
-    found = [traces.read(presence.find_run(run)) for run in runs]
+    if (kind := out.suffix[1:].lower()) not in rendering.FORMATS:
+        raise ConfigError(f"--out {out}: the suffix chooses the format, one of {', '.join(rendering.FORMATS)}")
+    found = [traces.read(locating.find_run(run)) for run in runs]
     drawn = [run for run in found if run.curves]
     logged = list(dict.fromkeys(metric for run in drawn for metric in run.curves))
     if not logged:
         raise ResumerError(f"nothing to draw: no metrics are logged yet in {listing(run.name for run in found)}")
     if unknown := [metric for metric in wanted if metric not in logged]:
         raise ConfigError(f"there is no metric {unknown[0]!r}, only {listing(logged, limit=40)}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ResumerError("plot needs matplotlib\nInstall it:  pip install matplotlib")
-    from resumer.summaries import plotting
-
-    if out.suffix[1:].lower() not in plotting.FORMATS:
-        raise ConfigError(f"--out {out}: the suffix chooses the format, one of {', '.join(plotting.FORMATS)}")
     for run in (run for run in found if not run.curves):
         click.echo(f"warning: {run.name} has logged nothing yet, and is left out", err=True)
     metrics = list(dict.fromkeys(wanted)) or sorted(logged, key=lambda metric: metric == "lr")
+    picture, lacking = rendering.render(page.draw(drawn, metrics), kind)
     with delivery.staged(out.expanduser()) as file, disk.reporting(f"write {out}"):
-        lacking = plotting.save(drawn, metrics, file)
+        file.write_bytes(picture)
     if lacking:
         advice = "for Chinese, install Noto Sans CJK or WenQuanYi"
         click.echo(f"warning: no installed font has {lacking[:12]}, so boxes stand in; {advice}", err=True)

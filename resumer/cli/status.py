@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from resumer.checkpoints import overview, presence
+from resumer.checkpoints import locating, overview
 from resumer.checkpoints.disk import size_text
 from resumer.checkpoints.folder import RunFolder
 from resumer.checkpoints.overview import Overview
@@ -34,7 +34,7 @@ def command(run: Path, show_all: bool, as_json: bool) -> None:
     Example:
       resumer status runs/digits
     """
-    folder = presence.find_run(run)
+    folder = locating.find_run(run)
     view = overview.of(folder)
     if as_json:
         layout.echo_json(_data(folder, view))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import disk, lock, overview, presence
+from resumer.checkpoints import disk, locating, lock, overview, presence
 from resumer.checkpoints.folder import RunFolder
 
 _LOOK_EVERY = 0.1
@@ -21,7 +21,7 @@ def command(run: Path, wait: bool) -> None:
     Example:
       resumer stop runs/digits --wait
     """
-    folder = presence.find_run(run)
+    folder = locating.find_run(run)
     seen = presence.look(folder)
     if not seen.running and overview.of(folder).state != "crashed":
         click.echo(f"{folder.shown} is not running")

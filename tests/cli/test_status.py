@@ -116,20 +116,25 @@ def test_a_rewind_after_a_crash_does_not_count_as_loss():
     assert found == [("start", 0), ("crashed", 3), ("rewind", 0), ("start", 0)]
 
 
-def test_no_seeing_command_imports_paddle(undisturbed):
-    script = """
-import sys
-from resumer.cli import resumer_command
-run = sys.argv[1]
-for args in (["--help"], ["status", run], ["inspect", run], ["verify", run], ["diff", run, run], ["stop", run],
-             ["export", run, "--format", "pdparams", "--out", "m.pdparams"], ["inspect", "m.pdparams"],
-             ["plot", run, "--out", "p.svg", "-m", "lr"]):
-    try:
-        resumer_command(args)
-    except SystemExit as end:
-        assert not end.code, args
-    assert "paddle" not in sys.modules, args
-    assert ("matplotlib" in sys.modules) == (args[0] == "plot"), args
-"""
-    done = subprocess.run([sys.executable, "-c", script, undisturbed], capture_output=True, encoding="utf-8")
+@pytest.mark.parametrize(
+    ("command", "further"),
+    [
+        ("status RUN", "numpy pydantic"),
+        ("stop RUN", "numpy pydantic"),
+        ("verify RUN", "numpy pydantic"),
+        ("plot RUN --out p.png", "numpy pydantic PIL"),
+        ("plot RUN --out p.svg", "numpy pydantic PIL vl_convert"),
+        ("inspect RUN", "pydantic"),
+        ("inspect m.pdparams", "pydantic"),
+        ("diff RUN m.pdparams", "pydantic"),
+        ("export RUN --format pdparams --out m.pdparams", ""),
+        ("--help", ""),
+    ],
+)
+def test_a_quick_command_imports_nothing_slow_that_it_can_do_without(undisturbed, command, further):
+    run("export", undisturbed, "--format", "pdparams", "--out", "m.pdparams")
+    args = [str(undisturbed) if word == "RUN" else word for word in command.split()]
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "resumer", *args], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"click", "paddle", "tensorboardX", *further.split()} == {"click"}

@@ -13,6 +13,7 @@ class Traces:
     curves: dict[str, dict[str, dict[int, float]]]
     """Metric, split, step, value. NaN where the value was not finite."""
     resumes: list[int]
+    """Those without an edit."""
     edits: dict[int, str]
 
 
@@ -27,4 +28,4 @@ def read(folder: RunFolder) -> Traces:
     edits: dict[int, str] = {}
     for mark in (mark for mark in marks if mark.event == "edit"):
         edits[mark.step] = "; ".join(filter(None, (edits.get(mark.step), mark.detail)))
-    return Traces(folder.shown, curves, [mark.step for mark in marks if mark.event == "start"], edits)
+    return Traces(folder.shown, curves, sorted({mark.step for mark in marks} - edits.keys()), edits)
