@@ -1,6 +1,6 @@
 """Measures resumer beside its peers and the floors, and prints a Markdown table of ratios. Needs Linux.
 
-python -m benchmarks.speed [--only checkpoints often loop start scale] [--folder DIR]
+python -m benchmarks.speed [--only checkpoints often loop start scale commands] [--folder DIR]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.commands import YARDSTICK, seeing
 from benchmarks.measuring import in_new_process, set_cached
 
 LARGE = "benchmarks.large_state"
@@ -101,8 +102,15 @@ def scale(folder: Path, repeats: int) -> Iterator[Row]:
         yield Row(f"Ten times the {name}: {large}", times[f"{name} ×10"], small, times[name], 11)
 
 
+def commands(folder: Path, repeats: int) -> Iterator[Row]:
+    times = seeing(folder, 3 * repeats)
+    paddle = times.pop(YARDSTICK)
+    yield from (Row(f"`resumer {command}`", seconds, "half a second", 0.5, 1) for command, seconds in times.items())
+    yield Row("The slowest of these commands", max(times.values()), f"`{YARDSTICK}`", paddle)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (checkpoints, often, loop, start, scale)}
+    parts = {part.__name__: part for part in (checkpoints, often, loop, start, scale, commands)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 6 GB")

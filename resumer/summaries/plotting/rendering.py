@@ -58,11 +58,11 @@ def _lacking(characters: set[str]) -> str:
 
 
 def _recoded(png: bytes, kind: str) -> bytes:
-    from PIL import Image
+    from PIL import Image, WebPImagePlugin  # noqa: F401  # else Pillow loads all its plugins to find this one
 
-    out, pixels = io.BytesIO(), Image.open(io.BytesIO(png)).convert("RGB")
+    out, pixels = io.BytesIO(), Image.open(io.BytesIO(png))
     if kind == "webp":
-        pixels.save(out, "webp", lossless=True, method=0, quality=0)  # the least effort
+        pixels.save(out, "webp", quality=90, method=0)  # the fastest
     else:
-        pixels.save(out, "jpeg", quality=90)
+        pixels.convert("RGB").save(out, "jpeg", quality=90)
     return out.getvalue()
