@@ -91,8 +91,8 @@ class Lifecycle:
         self._had_finished = state.progress.finished and state.at_end
         if self.resumed_from:
             self.checkpointing.note_resumed(self.resumed_from)
-            if self._had_finished and state.ranks.is_chief and self.resumed_from.manifest.settings == state.settings:
-                self.checkpointing.saver.prune(self.resumed_from.manifest)  # a kill may have cut the last one short
+            if self._had_finished and state.ranks.is_chief:
+                self.checkpointing.saver.complete_pruning(self.resumed_from.manifest)
         else:  # a rollback needs somewhere to go
             self.checkpointing.requested = state.config.guard.on_nan == "rollback"
         self._witness = None if self._host else Witness(state.live)

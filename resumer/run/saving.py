@@ -25,6 +25,7 @@ class Saver:
 
     def __init__(self, folder: RunFolder, settings: CheckpointSettings, ranks: Ranks, console: Console) -> None:
         self._folder, self._settings, self._ranks, self._console = folder, settings, ranks, console
+        self._rules = retention.Rules.of(settings)
         self._buffer = SnapshotBuffer()
         self._thread: threading.Thread | None = None
         self._abandoned = threading.Event()
@@ -71,12 +72,17 @@ class Saver:
         self._console.note(f"saved step {step} ({disk.size_text(manifest.size)})")
         if not manifest.finite:
             self._console.warn(f"step {step} holds values that are not finite; all finite checkpoints are kept")
-        self.prune(manifest)
+        self._prune(manifest)
         self.on_commit(manifest)
 
-    def prune(self, manifest: Manifest) -> None:
+    def complete_pruning(self, manifest: Manifest) -> None:
+        """A kill may have cut it short after a run's last save. Edited rules hold only from the next save."""
+        if retention.Rules.recorded_in(manifest) == self._rules:
+            self._prune(manifest)
+
+    def _prune(self, manifest: Manifest) -> None:
         try:
-            retention.prune(self._folder, manifest, retention.Rules.of(self._settings))
+            retention.prune(self._folder, manifest, self._rules)
         except (OSError, StorageError) as error:
             self._console.warn(f"could not remove an old checkpoint ({error}); will try after the next save")
 

@@ -1,10 +1,12 @@
 import math
+import os
 import random
 import signal
 
 import pytest
 
 import resumer
+from resumer.checkpoints import retention
 from resumer.checkpoints.progress import Progress, Score, Scores
 from resumer.checkpoints.retention import Rules, reasons_to_keep
 from resumer.config.intervals import Interval
@@ -74,6 +76,34 @@ def test_early_stopping_ends_at_the_same_step_however_often_it_is_killed(tmp_pat
         trainer = scripted(tmp_path / "killed", scores, *settings)
         assert (trainer.result.status, trainer.result.step, len(trainer.seen)) == ("finished", 14, trained)
     toy.assert_same_run(tmp_path / "killed", tmp_path / "straight")
+
+
+def train_until_the_last_pruning(run_dir):
+    prune = retention.prune
+
+    def killing(folder, newest, rules):
+        if newest.progress.finished:
+            os.kill(os.getpid(), signal.SIGKILL)
+        prune(folder, newest, rules)
+
+    retention.prune = killing
+    train(run_dir, "validate.every=null")
+
+
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [
+        ("seed=0", [12, 16, 18]),
+        ("train.workers=1", [12, 16, 18]),
+        ("checkpoint.background=false", [12, 16, 18]),
+        ("checkpoint.keep_last=1", [8, 12, 16, 18]),  # new rules hold from the next save
+    ],
+)
+def test_a_pruning_that_a_kill_cut_short_is_completed_though_the_run_had_finished(tmp_path, edit, kept):
+    assert processes.call(train_until_the_last_pruning, tmp_path) == -signal.SIGKILL
+    assert saved_steps(tmp_path) == [8, 12, 16, 18]
+    train(tmp_path, "validate.every=null", edit)
+    assert saved_steps(tmp_path) == kept
 
 
 def test_patience_by_the_clock_is_refused(tmp_path):
