@@ -105,8 +105,8 @@ def section_and_rank(name: str) -> tuple[str, int]:
 
 def encode(manifest: Manifest) -> bytes:
     """One key a line. The checksum is that of the whole file with its own digits set to zero."""
-    lines = (b'  "%b": %b' % (key.encode(), records.encode(v)) for key, v in records.fields_of(manifest).items())
-    unsealed = b'{\n  "format": %d,\n  %b,\n%b\n}\n' % (FORMAT, _UNSEALED, b",\n".join(lines))
+    body = ",\n".join(f'  "{key}": {records.encode(v).decode()}' for key, v in records.fields_of(manifest).items())
+    unsealed = f'{{\n  "format": {FORMAT},\n  {_UNSEALED.decode()},\n{body}\n}}\n'.encode()
     return unsealed.replace(_UNSEALED, f'"checksum": "{xxhash.xxh3_64_hexdigest(unsealed)}"'.encode(), 1)
 
 

@@ -9,18 +9,7 @@ from resumer.summaries.plotting import svg
 from resumer.summaries.plotting.svg import Point
 
 GREY = "#595959"
-_COLOURS = (
-    "#1f77b4",
-    "#ff7f0e",
-    "#2ca02c",
-    "#d62728",
-    "#9467bd",
-    "#8c564b",
-    "#e377c2",
-    "#bcbd22",
-    "#17becf",
-    "#222222",
-)
+_COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#bcbd22", "#17becf")
 _MOST_DOTS = 40
 
 
