@@ -25,7 +25,7 @@ def convert(kind: type[T], data: Any) -> T:
     """Parsed JSON as a `kind`. Raises ValueError, which says where it does not fit."""
     try:
         return msgspec.convert(data, kind, strict=False)
-    except msgspec.ValidationError as error:
+    except msgspec.ValidationError as error:  # no ValueError itself in msgspec 0.19
         raise ValueError(str(error)) from None
 
 

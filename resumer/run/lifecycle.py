@@ -12,7 +12,7 @@ from resumer.config.recording import redacted
 from resumer.data import seeding
 from resumer.data.batches import Batch
 from resumer.errors import ConfigError, ResumerError
-from resumer.run import resuming, startup
+from resumer.run import farewell, resuming, startup
 from resumer.run.agreement import Word, agree
 from resumer.run.checkpointing import Checkpointing
 from resumer.run.mirroring import Mirroring
@@ -208,26 +208,15 @@ class Lifecycle:
         self.status = "finished" if state.progress.finished else "stopped"
         self.stops.deferring = False
         state.feeds.close()
-        state.console.say(self._farewell())
+        if state.progress.finished:
+            state.console.say(farewell.finished(state, already=self._had_finished))
+        else:
+            self._tenancy.detail = self.agreed_stop or ""
+            state.console.say(farewell.stopped(state.progress.step, self.agreed_stop))
         if self.status == "stopped" or (self._had_finished and not self._host):
             state.curves.close()  # what is logged from here on would be an orphan, or is there already
         else:
             self.checkpointing.end_training()
-
-    def _farewell(self) -> str:
-        state, progress = self.state, self.state.progress
-        if not progress.finished:
-            self._tenancy.detail = self.agreed_stop or ""
-            saved = " and saved" * bool(progress.step)
-            return (
-                f"stopped at step {progress.step} ({self.agreed_stop}){saved}; run the same command again to continue"
-            )
-        best, patience = progress.scores.best, state.config.validate.patience
-        verb = "has already finished" if self._had_finished else "finished"
-        text = f"{state.folder.shown} {verb} at step {progress.step}"
-        if patience and progress.scores.since_best >= patience:
-            text += f", after {patience} validations without a better score"
-        return text + (f"; best {progress.scores.monitor} {best.value:.4g} at step {best.step}" if best else "")
 
     def _leave_cleanly(self) -> None:
         state = self.state
