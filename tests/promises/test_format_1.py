@@ -1,12 +1,15 @@
-"""A run folder of format 1 opens, whole, and continues with the same sample order and seeds.
+"""A run folder of format 1 opens with all that it holds, and continues with the same sample order and seeds.
 
-format-1/run was stopped at step 4, with its validation owed. format-1/expected.json is what it held, and what an
-undisturbed run drew from there on. Neither may ever be written again.
+format-1/run was stopped at step 4, before its validation. The three other folders, whose programs are in loops.py,
+were stopped at step 5. The JSON file of each has what it held, and what an undisturbed run drew from there on.
+None of these may ever be written again.
 """
 
 import json
-import random
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +20,10 @@ from paddle import nn
 
 import resumer
 from tests import toy
+from tests.promises import loops
+from tests.promises.loops import draws
 
 FOLDER = Path(__file__).parent / "format-1"
-
-
-def draws():
-    """Both generators repeat across versions. Paddle's need not, so it is its seed that is compared."""
-    return [int(np.random.randint(10**9)), random.randrange(10**9), paddle.get_rng_state()[0].current_seed()]
 
 
 class Numbers:
@@ -83,7 +83,14 @@ def checksums(path):
     return {name: xxhash.xxh3_64_hexdigest(a.tobytes()) for name, a in resumer.read_checkpoint(path).tensors.items()}
 
 
-def test_it_opens_whole_and_continues(tmp_path, capsys):
+def assert_went_on_as(run, expected):
+    logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row.pop("split") for row in logged] == [row.pop("split") for row in expected["rows"]]
+    assert logged == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]  # another CPU may round differently
+    assert not (run / "set-aside").exists()
+
+
+def test_a_trainers_run_opens_and_continues(tmp_path, capsys):
     expected = json.loads((FOLDER / "expected.json").read_text())
     run = shutil.copytree(FOLDER / "run", tmp_path / "run")
     assert checksums(run) == expected["tensors"]
@@ -92,7 +99,29 @@ def test_it_opens_whole_and_continues(tmp_path, capsys):
     assert "edited" not in capsys.readouterr().out
     assert trainer.trace == expected["trace"]
     assert repr(trainer.state[4]) == repr((np.float32(0.5), paddle.to_tensor([4]), {"a"}))
-    logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [row.pop("split") for row in logged] == [row.pop("split") for row in expected["rows"]]
-    assert logged == [pytest.approx(row, rel=1e-3) for row in expected["rows"]]  # another CPU may round differently
-    assert not (run / "set-aside").exists()
+    assert_went_on_as(run, expected)
+
+
+def on_two_ranks(run, stop_at=None):
+    options = ["--nproc_per_node", "2", "--host", "127.0.0.1", "--log_dir", f"{run}.logs"]
+    command = [sys.executable, "-m", "paddle.distributed.launch", *options, loops.__file__]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*command, json.dumps([str(run), stop_at])], env=environment, check=True, start_new_session=True)
+    return [json.loads(Path(f"{run}.trace-{rank}").read_text()) for rank in range(2)]
+
+
+PROGRAMS = {"own-loop": loops.own_loop, "static": loops.static, "sharded": on_two_ranks}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_kind_of_run_opens_and_continues(tmp_path, name):
+    expected = json.loads((FOLDER / f"{name}.json").read_text())
+    run = shutil.copytree(FOLDER / name, tmp_path / "run")
+    assert checksums(run) == expected["tensors"]
+    assert PROGRAMS[name](run) == expected["trace"]
+    assert "edited" not in (run / "train.log").read_text(encoding="utf-8")
+    assert_went_on_as(run, expected)
+    tensors = resumer.read_checkpoint(run).tensors
+    assert tensors.keys() == expected["last"].keys()
+    for key, values in expected["last"].items():
+        np.testing.assert_allclose(tensors[key].ravel(), values, rtol=1e-3, atol=1e-6, err_msg=key)
