@@ -32,10 +32,10 @@ from paddle import nn
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import resumer
-from resumer.checkpoints import retention, rewinding
-from resumer.checkpoints.folder import RunFolder
-from resumer.cli import rewind
-from resumer.run import saving, startup, validation
+from resumer.cli.rewind import command as rewind_command
+from resumer.engine import saving, startup, validation
+from resumer.runfolder import retention, rewind
+from resumer.runfolder.folder import RunFolder
 
 # Each phase, the function that is it, and about how many seconds that takes.
 PHASES: dict[str, tuple[Any, str, float]] = {
@@ -44,7 +44,7 @@ PHASES: dict[str, tuple[Any, str, float]] = {
     "save": (saving.Staging, "write_part", 0.015),
     "commit": (saving.Staging, "commit", 0.004),
     "prune": (retention, "prune", 0.002),
-    "rewind": (rewinding, "rewind", 0.03),
+    "rewind": (rewind, "rewind", 0.03),
 }
 STEP = "step"
 
@@ -157,7 +157,7 @@ class Campaign:
             return {path.read_bytes() for path in run_dir.rglob("step-*/manifest.json")}
 
         before = everything()
-        self.attempt(lambda: rewind.command([str(run_dir), "--to", str(step)], standalone_mode=False), "rewind", False)
+        self.attempt(lambda: rewind_command([str(run_dir), "--to", str(step)], standalone_mode=False), "rewind", False)
         assert before <= everything(), "a rewind lost a checkpoint"
 
 

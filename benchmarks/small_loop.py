@@ -12,7 +12,7 @@ from paddle import nn
 
 import resumer
 from resumer.data import seeding
-from resumer.run.lifecycle import Lifecycle
+from resumer.engine.lifecycle import Lifecycle
 from resumer.state import gradients
 
 STEPS, BATCH, TURN = 1000, 64, 20

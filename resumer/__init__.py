@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from resumer.config.loading import load_config
     from resumer.config.schema import Config
     from resumer.data.seeding import seed
-    from resumer.interop.opening import Checkpoint, latest_checkpoint, read_checkpoint
+    from resumer.importing.opening import Checkpoint, latest_checkpoint, read_checkpoint
     from resumer.supervisor import Supervisor
     from resumer.trainer import Result, Trainer
 
@@ -38,7 +38,7 @@ _HOMES = {
     "config.loading": ("load_config",),
     "config.schema": ("Config",),
     "data.seeding": ("seed",),
-    "interop.opening": ("Checkpoint", "latest_checkpoint", "read_checkpoint"),
+    "importing.opening": ("Checkpoint", "latest_checkpoint", "read_checkpoint"),
     "supervisor": ("Supervisor",),
     "trainer": ("Result", "Trainer"),
 }

@@ -15,13 +15,13 @@ from resumer.config.mistakes import validated
 from resumer.config.schema import Config, Places
 from resumer.data.feed import Feed
 from resumer.data.recipe import Recipe
+from resumer.engine import resuming
+from resumer.engine.assembly import assemble
+from resumer.engine.lifecycle import Host, Lifecycle, Phase, Status
 from resumer.errors import ConfigError
-from resumer.interop.opening import Checkpoint, public
+from resumer.importing.opening import Checkpoint, public
+from resumer.metrics.means import floats, scalars
 from resumer.optim import precision
-from resumer.run import resuming
-from resumer.run.assembly import assemble
-from resumer.run.lifecycle import Host, Lifecycle, Phase, Status
-from resumer.summaries.means import floats, scalars
 
 _MAX_IDLE = 10_000  # batches and calls of should_stop() without a step
 Section = Mapping[str, Any] | None

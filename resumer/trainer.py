@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from resumer.checkpoints.progress import Score
+from resumer.checkpoint.progress import Score
 from resumer.config.loading import ConfigSource, load_config
 from resumer.data import collation
 from resumer.data.batches import Batch
+from resumer.engine import evaluation
+from resumer.engine.construction import Construction, metrics_of
+from resumer.engine.lifecycle import Host
+from resumer.engine.validation import Validation
 from resumer.errors import ConfigError
-from resumer.run import evaluation
-from resumer.run.construction import Construction, metrics_of
-from resumer.run.lifecycle import Host
-from resumer.run.validation import Validation
-from resumer.summaries.means import Means, floats, scalars
+from resumer.metrics.means import Means, floats, scalars
 from resumer.supervisor import Supervisor
 
 

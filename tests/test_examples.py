@@ -13,7 +13,7 @@ import pytest
 from jupyter_client.manager import KernelManager
 
 import resumer
-from resumer.cli.configuring import trainer_class
+from resumer.launch.loading import trainer_class
 from tests import processes, toy
 from tests.processes import ROOT
 from tests.toy import assert_same_run, rows

@@ -8,10 +8,11 @@ from tests import toy
 from tests.processes import ROOT
 
 FLOORS = [
-    {"errors", "config", "checkpoints"},
-    {"state", "data", "optim", "summaries", "ranks", "interop"},
-    {"supervisor", "run"},
-    {"trainer"},
+    {"errors", "wording", "config", "checkpoint", "runfolder", "mirror"},
+    {"state", "data", "optim", "distributed", "metrics", "importing", "exporting"},
+    {"engine"},
+    {"trainer", "supervisor", "script"},
+    {"check", "launch"},
     {"cli", "__main__", "__init__"},
 ]
 SOURCES = [path for path in (ROOT / "resumer").rglob("*.py") if "template" not in path.parts]

@@ -33,7 +33,7 @@ def command(
     """
     from rich.console import Console
 
-    from resumer.cli.checking import advice, report, trials
+    from resumer.check import advice, report, trials
 
     path = configuring.config_path(config, config_option)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder goes

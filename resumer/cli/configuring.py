@@ -1,19 +1,10 @@
-"""The arguments that name a config, and the way from them to a Trainer."""
+"""The arguments that name a config."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import click
-
-from resumer.config import references
-from resumer.config.loading import load_config
-from resumer.config.schema import Config
-from resumer.ranks.lifetime import signals_held
-
-if TYPE_CHECKING:
-    from resumer.trainer import Trainer
 
 
 class TakesOverrides(click.Command):
@@ -43,25 +34,3 @@ def config_path(config: str | None, config_option: str | None) -> str:
     if (config is None) == (config_option is None):
         raise click.UsageError("name one config, as CONFIG or with -c; an override is -o key=value")
     return config or config_option or ""
-
-
-def checked_config(path: str, overrides: Sequence[str]) -> Config:
-    """Comes before Paddle is loaded, so that a mistake is told at once."""
-    config = load_config(path, overrides)
-    if config.trainer is None:
-        raise config.mistake("trainer", "not set, and the command line needs it: write `trainer: my_file.py:MyTrainer`")
-    return config
-
-
-def trainer_class(config: Config, on_paddle_loaded: Callable[[], None] = lambda: None) -> type["Trainer"]:
-    """Load Paddle, quietly, and then the user's code."""
-    os.environ.setdefault("GLOG_minloglevel", "2")
-    with signals_held():  # Paddle sets a SIGTERM handler that prints a C++ trace
-        from resumer.trainer import Trainer
-
-        on_paddle_loaded()
-    mistake = partial(config.mistake, "trainer")
-    found = references.resolve(config.trainer or "", mistake)
-    if not (isinstance(found, type) and issubclass(found, Trainer)):
-        raise mistake(f"{config.trainer} is not a subclass of resumer.Trainer")
-    return found

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from resumer.cli import layout
-from resumer.interop import contents
-from resumer.interop.comparison import Comparison, Mismatch, compare
-from resumer.interop.contents import Contents
-from resumer.interop.wording import counted
+from resumer.importing import contents
+from resumer.importing.comparison import Comparison, Mismatch, compare
+from resumer.importing.contents import Contents
+from resumer.wording import counted
 
 
 @click.command("diff")

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import delivery, disk, locating
+from resumer.checkpoint import disk
 from resumer.cli import configuring, layout
 from resumer.config.schema import Config
 from resumer.errors import ConfigError
-from resumer.interop import contents, export
-from resumer.interop.contents import Contents
-from resumer.interop.wording import counted
+from resumer.exporting import delivery, weights
+from resumer.importing import contents
+from resumer.importing.contents import Contents
+from resumer.launch import loading
+from resumer.runfolder import locating
+from resumer.wording import counted
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class _Request:
 
 @click.command("export", cls=configuring.TakesOverrides)
 @click.argument("run", type=click.Path(path_type=Path))
-@click.option("--format", "kind", required=True, type=click.Choice([*export.WRITERS, "inference"]))
+@click.option("--format", "kind", required=True, type=click.Choice([*weights.WRITERS, "inference"]))
 @click.option("--out", required=True, metavar="PATH", help="A file; for inference, a prefix. A folder gets model.*.")
 @click.option("--at", metavar="STEP|best", help="Which checkpoint; the latest by default.")
 @click.option("--model", "part", metavar="NAME", help="One of several models, or a sublayer.")
@@ -68,9 +71,9 @@ def _place(out: str, kind: str) -> Path:
 
 
 def _weights(checkpoint: Contents, request: _Request) -> list[str]:
-    model = export.weights(checkpoint, request.averaged, request.part)
+    model = weights.weights(checkpoint, request.averaged, request.part)
     with delivery.staged(request.out) as file, disk.reporting(f"write {request.out}"):
-        export.WRITERS[request.format](model, file)
+        weights.WRITERS[request.format](model, file)
         size = disk.size_text(file.stat().st_size)
     origin = _origin(checkpoint, request, checkpoint.step)
     return [f"wrote {request.out} ({counted(len(model.forms), 'tensor')}, {size}): {origin}"]
@@ -78,12 +81,12 @@ def _weights(checkpoint: Contents, request: _Request) -> list[str]:
 
 def _inference(run: Path, at: str | None, request: _Request, config: str | None, overrides: Sequence[str]) -> list[str]:
     checkpoint = contents.of(run, at)
-    averaged = request.averaged and export.has_average(checkpoint)
+    averaged = request.averaged and weights.has_average(checkpoint)
     # The checkpoint says whether there is an average. paddle.jit.save converts the model once its inputs are known.
     overrides = [*overrides, f"train.ema={'{}' if averaged else 'null'}", "train.to_static=false"]
     settings = _settings(checkpoint.path, config, overrides)
-    trainer = configuring.trainer_class(settings)(settings)
-    from resumer.run import exporting
+    trainer = loading.trainer_class(settings)(settings)
+    from resumer.engine import exporting
 
     named = checkpoint.path.absolute() if locating.checkpoint_folder(run) else at  # a live run moves on meanwhile
     with delivery.staged(request.out) as prefix:
@@ -101,10 +104,10 @@ def _settings(checkpoint: Path, config: str | None, overrides: Sequence[str]) ->
     folder = folder.parent if folder.name == "set-aside" else folder
     overrides = [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"]
     if config:
-        return configuring.checked_config(config, overrides)
+        return loading.checked_config(config, overrides)
     own = next(filter(Path.exists, [folder / "config.resolved.yaml"]), folder / "config.yaml")
     try:
-        return configuring.checked_config(layout.short_path(own), overrides)
+        return loading.checked_config(layout.short_path(own), overrides)
     except ConfigError as error:
         raise ConfigError(
             f"an inference model is built by the run's trainer: {error}\n"
@@ -114,6 +117,6 @@ def _settings(checkpoint: Path, config: str | None, overrides: Sequence[str]) ->
 
 
 def _origin(checkpoint: Contents, request: _Request, step: int | None) -> str:
-    what = "the moving average" if request.averaged and export.has_average(checkpoint) else "the weights"
+    what = "the moving average" if request.averaged and weights.has_average(checkpoint) else "the weights"
     finite = checkpoint.stored is None or checkpoint.stored.manifest.finite
     return f"{what} of step {step}" + ("" if finite else ", which holds values that are not finite")

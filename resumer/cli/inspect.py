@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from resumer.checkpoints.disk import size_text
-from resumer.checkpoints.manifest import Manifest
+from resumer.checkpoint.disk import size_text
+from resumer.checkpoint.manifest import Manifest
 from resumer.cli import layout
-from resumer.interop import contents
-from resumer.interop.contents import Contents
-from resumer.interop.wording import counted
+from resumer.importing import contents
+from resumer.importing.contents import Contents
+from resumer.wording import counted
 
 
 @click.command("inspect")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import disk
+from resumer.checkpoint import disk
 from resumer.errors import ConfigError
 
 _FILES = ("config.yaml", "trainer.py")

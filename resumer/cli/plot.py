@@ -4,10 +4,12 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import delivery, disk, locating
+from resumer.checkpoint import disk
 from resumer.errors import ConfigError, ResumerError
-from resumer.interop.wording import listing
-from resumer.summaries.plotting import page, rendering, traces
+from resumer.exporting import delivery
+from resumer.metrics.plotting import page, rendering, traces
+from resumer.runfolder import locating
+from resumer.wording import listing
 
 
 @click.command("plot")

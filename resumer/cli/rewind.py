@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import history, locating, lock, rewinding
-from resumer.checkpoints.checkpoint import StoredCheckpoint
-from resumer.checkpoints.folder import RunFolder, checkpoint_name, step_of
-from resumer.checkpoints.mirror.address import Address
-from resumer.checkpoints.mirror.errand import Errand
+from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError, StorageError
+from resumer.mirror.address import Address
+from resumer.mirror.rewind import Errand
+from resumer.runfolder import history, locating, lock, rewind
+from resumer.runfolder.folder import RunFolder, checkpoint_name, step_of
 
 
 class _Terminal:
@@ -56,12 +56,12 @@ def _rewind(folder: RunFolder, target: StoredCheckpoint | None, errand: Errand |
     step, newest = target.step if target else 0, max(before, default=None)
     is_there = newest == (target and step) and (target is None or target.path.samefile(before[step]))
     # A mirror that was not seen may be further on, and one that lost its checkpoints still expects them.
-    if is_there and not (errand and (errand.obstacle or (target is None and rewinding.record_of(folder).standing))):
+    if is_there and not (errand and (errand.obstacle or (target is None and rewind.record_of(folder).standing))):
         click.echo(f"{folder.shown} is at step {step} already")
         return
     if errand:
         errand.owe()
-    aside = rewinding.rewind(folder, target, "rewound")
+    aside = rewind.rewind(folder, target, "rewound")
     history.append(folder, "rewind", step, f"from step {newest or 0}")
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
     if moved := sorted(found for path in aside.iterdir() if (found := step_of(path.name)) is not None):

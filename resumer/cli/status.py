@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from resumer.checkpoints import locating, overview
-from resumer.checkpoints.disk import size_text
-from resumer.checkpoints.folder import RunFolder
-from resumer.checkpoints.overview import Overview
-from resumer.checkpoints.survey import Finding
-from resumer.checkpoints.timeline import Entry
+from resumer.checkpoint.disk import size_text
 from resumer.cli import layout
-from resumer.interop.wording import counted
-from resumer.summaries.console import duration_text
+from resumer.metrics.console import duration_text
+from resumer.runfolder import locating, overview
+from resumer.runfolder.folder import RunFolder
+from resumer.runfolder.history import Entry
+from resumer.runfolder.overview import Overview
+from resumer.runfolder.survey import Finding
+from resumer.wording import counted
 
 _COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green", "crashed": "red", "failed": "red"}
 _VERBS = {"start": "started", "edit": "edited", "rewind": "rewound", "passed-over": "passed over"}

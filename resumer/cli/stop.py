@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import disk, locating, lock, overview, presence
-from resumer.checkpoints.folder import RunFolder
+from resumer.checkpoint import disk
+from resumer.runfolder import locating, lock, overview
+from resumer.runfolder.folder import RunFolder
 
 _LOOK_EVERY = 0.1
 
@@ -22,7 +23,7 @@ def command(run: Path, wait: bool) -> None:
       resumer stop runs/digits --wait
     """
     folder = locating.find_run(run)
-    seen = presence.look(folder)
+    seen = lock.look(folder)
     if not seen.running and overview.of(folder).state != "crashed":
         click.echo(f"{folder.shown} is not running")
         return
@@ -40,7 +41,7 @@ def command(run: Path, wait: bool) -> None:
 
 
 def _await_departure(folder: RunFolder) -> None:
-    while presence.look(folder).running:
+    while lock.look(folder).running:
         time.sleep(_LOOK_EVERY)
     view = overview.of(folder)
     if view.state == "crashed":

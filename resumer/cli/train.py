@@ -10,12 +10,12 @@ from types import FrameType
 import click
 
 from resumer.cli import configuring
-from resumer.cli.launching import child, policy
-from resumer.cli.launching.post import Post
 from resumer.config.intervals import Interval
 from resumer.config.schema import Config
+from resumer.distributed.lifetime import STOP_SIGNALS
 from resumer.errors import ConfigError, ConfigWarning
-from resumer.ranks.lifetime import STOP_SIGNALS
+from resumer.launch import child, loading, policy
+from resumer.launch.child_status import ChildStatus
 
 
 def _duration(_: click.Context, __: click.Parameter, text: str | None) -> Interval | None:
@@ -62,43 +62,43 @@ def command(
     _leave_on_signals()
     path = configuring.config_path(config, config_option)
     try:
-        if post := Post.take_from_environment():
-            exit_code = _train_as_child(post, path, overrides)
+        if status := ChildStatus.take_from_environment():
+            exit_code = _train_as_child(status, path, overrides)
         elif nproc > 1 or restarts or hang_timeout:
             exit_code = _launch(path, overrides, nproc, restarts, hang_timeout)
         else:
-            exit_code = _train(configuring.checked_config(path, overrides))
+            exit_code = _train(loading.checked_config(path, overrides))
     finally:
         _ignore_signals()
     sys.exit(exit_code)
 
 
-def _train(settings: Config, post: Post | None = None) -> int:
-    trainer = configuring.trainer_class(settings, _leave_on_signals)(settings)
-    if post:
-        child.abort_quietly(post)
-        trainer._made._given_callbacks.append(child.Launched(post))  # a subclass's __init__ need not take any
+def _train(settings: Config, status: ChildStatus | None = None) -> int:
+    trainer = loading.trainer_class(settings, _leave_on_signals)(settings)
+    if status:
+        child.abort_quietly(status)
+        trainer._made._given_callbacks.append(child.Launched(status))  # a subclass's __init__ need not take any
     return 0 if trainer.run().status == "finished" else policy.STOPPED
 
 
-def _train_as_child(post: Post, path: str, overrides: Sequence[str]) -> int:
-    with child.answering_to(post):
+def _train_as_child(status: ChildStatus, path: str, overrides: Sequence[str]) -> int:
+    with child.answering_to(status):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfigWarning)  # the launcher has shown them
-            settings = configuring.checked_config(path, overrides)
-        return _train(settings, post)
+            settings = loading.checked_config(path, overrides)
+        return _train(settings, status)
 
 
 def _launch(path: str, overrides: Sequence[str], ranks: int, restarts: int | None, timeout: Interval | None) -> int:
-    from resumer.checkpoints.folder import RunFolder
-    from resumer.cli.launching.launcher import Launch, Launcher
+    from resumer.launch.launcher import Launch, Launcher
+    from resumer.runfolder.folder import RunFolder
 
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
         raise ConfigError(
             "--nproc, --restarts and --hang-timeout start processes of their own, but this one is already a rank "
             "(PADDLE_TRAINERS_NUM is set).\nUse either them or paddle.distributed.launch."
         )
-    settings = configuring.checked_config(path, overrides)
+    settings = loading.checked_config(path, overrides)
     if not os.path.isfile(path):
         raise ConfigError(f"{path} can be read only once, and each process reads the config; put it in a file")
     arguments = ["--config", path, *(f"--override={override}" for override in overrides)]

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from resumer.checkpoints import locating, survey
-from resumer.checkpoints.disk import size_text
-from resumer.checkpoints.folder import step_of
-from resumer.checkpoints.survey import Finding
+from resumer.checkpoint.disk import size_text
 from resumer.cli import layout
 from resumer.errors import CheckpointError
-from resumer.interop.wording import counted
+from resumer.runfolder import locating, survey
+from resumer.runfolder.folder import step_of
+from resumer.runfolder.survey import Finding
+from resumer.wording import counted
 
 
 @click.command("verify")

@@ -20,8 +20,8 @@ from typing import Any
 
 import paddle
 
+from resumer.distributed.lifetime import STOP_SIGNALS, die_with_parent, signals_held
 from resumer.errors import ResumerError
-from resumer.ranks.lifetime import STOP_SIGNALS, die_with_parent, signals_held
 
 _AHEAD = 2  # batches per worker
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import paddle
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
-from resumer.checkpoints.tensor_file import Blob
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint.tensor_file import Blob
 from resumer.state import memory
 from resumer.state.layers import Layers
 

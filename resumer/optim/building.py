@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle.optimizer import Optimizer, lr
 
-from resumer.checkpoints.progress import Horizon
+from resumer.checkpoint.progress import Horizon
 from resumer.config.schema import Config
 from resumer.optim import classes, groups
 from resumer.optim.schedule import Warmup

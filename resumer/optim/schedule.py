@@ -46,7 +46,7 @@ class Schedule:
         self._warmup = scheduler if isinstance(scheduler, Warmup) else None
         self._inner: Any = self._warmup.schedule if self._warmup else scheduler
         self.follows_score = isinstance(self._inner, lr.ReduceOnPlateau)
-        self.knobs = schedulers.knobs_of(scheduler, run)
+        self.knobs = schedulers.attributes_of(scheduler, run)
         self._count = 0
         self.lead = 0  # how far a schedule that another tool began is ahead of the run
         self._note_position()

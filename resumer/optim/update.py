@@ -9,9 +9,9 @@ import paddle
 
 from resumer.config.mistakes import suggestion
 from resumer.config.schema import TrainSettings
+from resumer.distributed.averaging import Averaging
 from resumer.errors import ConfigError
 from resumer.optim import precision
-from resumer.ranks.averaging import Averaging
 from resumer.state import gradients
 from resumer.state.live import LiveObjects
 from resumer.state.optimizers import LiveOptimizer

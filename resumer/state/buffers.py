@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
 from resumer.config.edits import Edit
 from resumer.state import memory
 from resumer.state.layers import Layers

@@ -9,10 +9,10 @@ from typing import Any
 import paddle
 from paddle.optimizer import Optimizer
 
-from resumer.state.knobs import Knobs, is_data
+from resumer.state.attributes import Attributes, is_data
 
 _STOCK_STATE = ("state", "_global_step_var")  # of LBFGS and of LookAhead
-_NO_KNOBS = ("name", "parameters", "use_multi_tensor", "multi_precision", "amsgrad")
+_LEFT_OUT = ("name", "parameters", "use_multi_tensor", "multi_precision", "amsgrad")
 _SCALARS = (type(None), bool, int, float)
 
 
@@ -23,7 +23,7 @@ def _stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
     methods = [inspect.unwrap(value) for base in stock for value in vars(base).values() if inspect.isfunction(value)]
     arguments = {name for base in stock for name in inspect.signature(base).parameters}
     mentioned = {name for method in methods for name in method.__code__.co_names}
-    return frozenset(arguments - set(_NO_KNOBS)), frozenset(mentioned)
+    return frozenset(arguments - set(_LEFT_OUT)), frozenset(mentioned)
 
 
 def _places(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -53,7 +53,7 @@ def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
     return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
 
 
-def knobs_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor], run: Path) -> Knobs:
+def attributes_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor], run: Path) -> Attributes:
     """The optimizer's knobs. Where a subclass keys a dict by `p.name` or `id(p)`, the structural name is saved."""
     structural: dict[Any, str] = {p.name: f"name of {name}" for name, p in parameters.items()}
     structural |= {id(p): f"id of {name}" for name, p in parameters.items()}
@@ -75,4 +75,4 @@ def knobs_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor], run:
         elif name in places or name != "weight_decay":
             holder[key] = value
 
-    return Knobs(optimizer, run, read, write)
+    return Attributes(optimizer, run, read, write)

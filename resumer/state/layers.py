@@ -10,9 +10,9 @@ import paddle
 import xxhash
 from paddle.nn import Layer
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
 from resumer.state import memory
-from resumer.state.knobs import Knobs
+from resumer.state.attributes import Attributes
 
 _PLAIN = (type(None), bool, int, float)
 _LAYER_OWN = frozenset(Layer.__init__.__code__.co_names)
@@ -115,7 +115,7 @@ class Layers:
             if id(getattr(layer, "_mean", None)) in frozen:
                 layer._use_global_stats = True
 
-    def flags(self, run: Path) -> Knobs | None:
+    def flags(self, run: Path) -> Attributes | None:
         """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""
         knobs: dict[str, tuple[Any, str]] = {f"{n}.frozen": (p, "stop_gradient") for n, p in self.parameters().items()}
         for path, layer in self.sublayers():
@@ -129,7 +129,7 @@ class Layers:
             if key in knobs and repr(getattr(*knobs[key], None)) != repr(value):
                 setattr(*knobs[key], value)
 
-        return Knobs(next(iter(self._roots.values())), run, read, write) if self._roots else None
+        return Attributes(next(iter(self._roots.values())), run, read, write) if self._roots else None
 
     def restore(self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str]) -> None:
         """Fill what `state_dict()` holds, except the tensors named in `fresh` and those that the checkpoint lacks."""

@@ -8,14 +8,14 @@ import paddle
 from paddle.nn import Layer
 from paddle.optimizer.lr import LRScheduler
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
-from resumer.checkpoints.fit import Difference, Expectation
-from resumer.checkpoints.tensor_file import Blob
+from resumer.checkpoint.fit import Difference, Expectation
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint.tensor_file import Blob
 from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import gradients, memory, schedulers, tracked
+from resumer.state.attributes import Attributes
 from resumer.state.buffers import LooseBuffers
-from resumer.state.knobs import Knobs
 from resumer.state.layers import Layers
 from resumer.state.optimizers import LiveOptimizer, Slots, is_optimizer, scheduler_of
 from resumer.state.program import LiveProgram
@@ -64,10 +64,12 @@ class LiveObjects:
         self.optimizers = {
             name: LiveOptimizer(name, value, parameters, run) for name, value in optimizers.items() if not self.program
         }
-        self._knobs: dict[str, Knobs] = {"layers": flags} if (flags := self.layers.flags(run)) else {}
+        self._knobs: dict[str, Attributes] = {"layers": flags} if (flags := self.layers.flags(run)) else {}
         for name, live in self.optimizers.items():
             self._knobs |= {_optimizer_prefix(name) + part: knobs for part, knobs in live.knobs.items()}
-        self._knobs |= {f"{n}.": schedulers.knobs_of(v, run) for n, v in extra.items() if isinstance(v, LRScheduler)}
+        self._knobs |= {
+            f"{n}.": schedulers.attributes_of(v, run) for n, v in extra.items() if isinstance(v, LRScheduler)
+        }
         special = (Layer, paddle.Tensor, LRScheduler)
         self._others = {name: v for name, v in extra.items() if not isinstance(v, special) and not is_optimizer(v)}
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
-from resumer.checkpoints.manifest import ITEM_SIZES
-from resumer.checkpoints.tensor_file import Blob, numpy_dtype, raw_bytes
+from resumer.checkpoint.manifest import ITEM_SIZES
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint.tensor_file import Blob, numpy_dtype, raw_bytes
 
 
 def dtype_of(tensor: paddle.Tensor) -> str:

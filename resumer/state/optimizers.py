@@ -16,7 +16,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from resumer.errors import ConfigError
 from resumer.state import hyperparameters, memory
-from resumer.state.knobs import Knobs
+from resumer.state.attributes import Attributes
 
 MASTER = "master"
 Slots = dict[str, dict[str, paddle.Tensor]]  # by parameter, then by slot
@@ -75,8 +75,8 @@ class LiveOptimizer:
         own = {id(parameter) for parameter in self.parameters}
         self._names = {p.name: name for name, p in sorted(parameters.items(), key=lambda item: id(item[1]) in own)}
         self._check_parameters()
-        self.knobs: dict[str, Knobs] = {
-            prefix: hyperparameters.knobs_of(part, self._by_name, run) for prefix, part in self._parts.items()
+        self.knobs: dict[str, Attributes] = {
+            prefix: hyperparameters.attributes_of(part, self._by_name, run) for prefix, part in self._parts.items()
         }
 
     def _check_parameters(self) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from resumer.checkpoints.checkpoint import Stored, StoredCheckpoint
-from resumer.checkpoints.tensor_file import Blob
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint.tensor_file import Blob
 from resumer.errors import ConfigError
 
 _GENERATED = re.compile(r"(.+?)_(\d+)(\..+)?")

@@ -10,9 +10,9 @@ from typing import Any
 
 from paddle.optimizer import lr
 
-from resumer.state.knobs import Knobs, is_data
+from resumer.state.attributes import Attributes, is_data
 
-_NO_KNOBS = ("keys", "_var_name", "verbose")
+_LEFT_OUT = ("keys", "_var_name", "verbose")
 
 
 def _family(scheduler: lr.LRScheduler, path: str = "") -> Iterator[tuple[str, lr.LRScheduler]]:
@@ -25,7 +25,7 @@ def _family(scheduler: lr.LRScheduler, path: str = "") -> Iterator[tuple[str, lr
     yield path, scheduler
 
 
-def knobs_of(scheduler: lr.LRScheduler, run: Path) -> Knobs:
+def attributes_of(scheduler: lr.LRScheduler, run: Path) -> Attributes:
     members = dict(_family(scheduler))
 
     def read() -> dict[str, Any]:
@@ -33,7 +33,7 @@ def knobs_of(scheduler: lr.LRScheduler, run: Path) -> Knobs:
         for path, member in members.items():
             values[f"{path}class"] = type(member).__name__
             for key, value in vars(member).items():
-                if key not in _NO_KNOBS and is_data(value):
+                if key not in _LEFT_OUT and is_data(value):
                     values[path + key] = value
                 elif getattr(value, "__self__", None) is member:  # OneCycleLR's anneal_strategy
                     values[f"{path}{key} class"] = value.__name__
@@ -44,7 +44,7 @@ def knobs_of(scheduler: lr.LRScheduler, run: Path) -> Knobs:
         if key.split()[-1] != "class" and path + dot in members:
             setattr(members[path + dot], key, value)
 
-    return Knobs(scheduler, run, read, write)
+    return Attributes(scheduler, run, read, write)
 
 
 def refresh(scheduler: lr.LRScheduler) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from resumer.checkpoints import lock
-from resumer.checkpoints.folder import RunFolder
 from resumer.cli import resumer_command
+from resumer.runfolder import lock
+from resumer.runfolder.folder import RunFolder
 from tests import processes, toy
 from tests.toy import rows, saved_steps
 

@@ -10,7 +10,7 @@ from paddle.static import InputSpec
 from safetensors.numpy import load_file
 
 import resumer
-from resumer.interop.export import WRITERS
+from resumer.exporting.weights import WRITERS
 from tests import toy
 from tests.cli import seeing
 from tests.cli.seeing import run

@@ -8,7 +8,7 @@ from tests import toy
 from tests.cli import seeing
 from tests.cli.seeing import answer, run
 
-FIXTURES = Path(__file__).parent.parent / "interop" / "fixtures"
+FIXTURES = Path(__file__).parent.parent / "importing" / "fixtures"
 
 
 def test_a_run_shows_its_latest_checkpoint_or_the_one_asked_for(undisturbed):

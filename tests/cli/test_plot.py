@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from resumer.summaries.plotting import axes, rendering, svg
+from resumer.metrics.plotting import axes, rendering, svg
 from tests import toy
 from tests.cli import seeing
 from tests.cli.seeing import run

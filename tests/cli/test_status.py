@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from resumer.checkpoints import timeline
-from resumer.checkpoints.history import Event
+from resumer.runfolder import history
+from resumer.runfolder.history import Event
 from tests import toy
 from tests.cli import seeing
 from tests.cli.seeing import answer, run
@@ -112,7 +112,7 @@ def test_a_rewind_after_a_crash_does_not_count_as_loss():
     events = [
         Event(event=kind, time=time, step=step, detail=detail) for time, (kind, step, detail) in enumerate(happened)
     ]
-    found = [(entry.event.event, entry.steps_lost) for entry in timeline.entries(events, 4)]
+    found = [(entry.event.event, entry.steps_lost) for entry in history.entries(events, 4)]
     assert found == [("start", 0), ("crashed", 3), ("rewind", 0), ("start", 0)]
 
 

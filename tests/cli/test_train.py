@@ -14,7 +14,7 @@ from resumer.cli import resumer_command
 from resumer.cli import train as train_command
 from tests import processes, toy
 
-UNLUCKY = f"trainer={Path(__file__).with_name('mishaps.py')}:Unlucky"
+UNLUCKY = f"trainer={processes.ROOT / 'tests/launch/mishaps.py'}:Unlucky"
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from resumer.checkpoints.mirror import link, uploader
+from resumer.mirror import link, uploader
 from tests.mirror.mirrors import Faulty
 
 

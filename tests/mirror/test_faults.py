@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 import resumer
-from resumer.checkpoints import curve_files
-from resumer.checkpoints.folder import RunFolder
-from resumer.checkpoints.mirror import curves, link
-from resumer.checkpoints.mirror.address import Address
-from resumer.checkpoints.mirror.errand import Errand
-from resumer.checkpoints.mirror.publishing import Publisher
 from resumer.config.schema import CheckpointSettings
 from resumer.errors import ConfigError, StorageError
-from resumer.summaries.console import Console
+from resumer.metrics.console import Console
+from resumer.mirror import curves, link
+from resumer.mirror.address import Address
+from resumer.mirror.publishing import Publisher
+from resumer.mirror.rewind import Errand
+from resumer.runfolder import curve_files
+from resumer.runfolder.folder import RunFolder
 from tests import toy
 from tests.mirror.mirrors import Faulty, contents, file_of, flip_a_bit, lose, rewind, set_aside, train
 from tests.processes import wait_for

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from resumer.checkpoints.mirror.link import Link
 from resumer.errors import StorageError
+from resumer.mirror.link import Link
 from tests import processes, toy
 from tests.mirror.mirrors import contents, file_of, lose, rewind, set_aside, train
 

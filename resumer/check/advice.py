@@ -1,0 +1,39 @@
+"""What to do about each finding."""
+
+from resumer.check.findings import Fault, Findings
+
+_GLOBAL_DRAWS = "Draw from np.random, random or paddle directly: resumer seeds those by the position in the run."
+_REMEDIES: dict[Fault, str] = {
+    "unseeded generator": f"{_GLOBAL_DRAWS} A fixed seed of your own would repeat, but not survive a resume.",
+    "own generator": f"A generator of your own starts over at every start. {_GLOBAL_DRAWS} "
+    "If you need a Generator, make one where you use it: np.random.default_rng(np.random.randint(2**31)).",
+    "built differently": "Build it the same way at every start: sort listings and sets, split with np.random or a "
+    "fixed seed, keep the clock and hash() out of it, and train on data that nothing is writing to.",
+    "not saved": "Keep what changes in self.state, which is saved. Or give its object state_dict() and "
+    "set_state_dict() that cover it, and make that a callback, the dataset, or an attribute without a leading _.",
+    "overwritten": "The checkpoint brought this back, and on_start then changed it. "
+    "on_start runs at every start: set first values in build_model, or only while self.global_step is 0.",
+}
+_UNSEEDED_DATA = (
+    "Look in the dataset and in collate for a generator made without a seed, such as np.random.default_rng(), "
+    f"for the clock, and for files that change. {_GLOBAL_DRAWS}"
+)
+_UNSEEDED_STEP = (
+    "Look in the model and the hooks for a generator made without a seed, the clock, or the order of a set. "
+    "On a GPU, set FLAGS_cudnn_deterministic=1 and FLAGS_embedding_deterministic=1."
+)
+_HIDDEN_STATE = (
+    "Something is carried from step to step where this check cannot see it: in a closure, an iterator, "
+    "another module, or a data worker's copy of the dataset (try -o train.workers=0). Keep it in self.state."
+)
+_FAILED_RESUME = "Build the same model at every start, and set every attribute in a build hook or in on_start."
+
+
+def remedies(findings: Findings) -> list[str]:
+    if findings.suspects:
+        return [_REMEDIES[fault] for fault in dict.fromkeys(suspect.fault for suspect in findings.suspects)]
+    if findings.verdict == "not exact across a resume":
+        return [_FAILED_RESUME if findings.error else _HIDDEN_STATE]
+    if findings.difference:
+        return [_UNSEEDED_DATA if findings.difference.kind.endswith("batch") else _UNSEEDED_STEP]
+    return []

@@ -1,0 +1,107 @@
+"""From traces to findings."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from resumer.check.findings import Coverage, Difference, Fault, Findings, Suspect
+from resumer.check.trace import Kind, Print, Sighting, Trace
+
+_ABSENT = Print("", "(absent)")
+_ORDER_IN_A_STEP: tuple[Kind, ...] = ("batch", "metric", "value", "tensor", "validation batch", "validation metric")
+_DATASETS = ("train_data()", "val_data()")
+
+
+def of_repeats(first: Trace, second: Trace, monitor: str, coverage: Coverage) -> Findings:
+    """Two runs straight through. A logged or saved value may differ, as a timer does, if nothing follows from it."""
+    differences = _differences(first.sightings, second.sightings)
+    if telling := next((d for d in differences if _steers(d, monitor)), None):
+        return Findings("not repeatable", coverage, telling, _built_differently(first, second, telling))
+    data = [name for name in _unequal(first.at_start, second.at_start) if name.startswith(_DATASETS)]
+    return Findings("exact", coverage, varying=tuple(dict.fromkeys([*(d.name for d in differences), *data])))
+
+
+def of_resume(first: Trace, second: Trace, stopped: Trace, resumed: Trace, so_far: Findings) -> Findings:
+    """The run that was stopped and resumed, against two that agree."""
+    noise = {(d.kind, d.name) for d in _differences(first.sightings, second.sightings)}
+    differences = _differences(first.sightings, [*stopped.sightings, *resumed.sightings])
+    difference = next((d for d in differences if (d.kind, d.name) not in noise), None)
+    if difference and difference.step < stopped.last_step:  # the first two agreed by chance
+        suspects = _built_differently(first, stopped, difference)
+        return replace(so_far, verdict="not repeatable", difference=difference, suspects=suspects)
+    # What differs between two runs with one result cannot be what the result hangs on.
+    harmless = set(_unequal(first.at_end, second.at_end))
+    lost = [suspect for suspect in _lost(stopped, resumed) if suspect.name not in harmless]
+    lasting = set(_unequal(first.at_end, resumed.at_end))
+    if difference is None:  # what each step sets anew, such as the last loss, is not worth a word
+        return replace(so_far, unsaved=tuple(suspect.name for suspect in lost if suspect.name in lasting))
+    if difference.kind.endswith("batch") and not any(suspect.name.startswith(_DATASETS) for suspect in lost):
+        generators = [name for name, value in stopped.at_end.items() if value.is_generator]
+        # A worker draws from its own copy, so nothing was seen to change.
+        lost += [Suspect(name, "own generator", "", "") for name in generators if name.startswith(_DATASETS)]
+    # What a resumed run can do without is most likely set before it is read.
+    lost.sort(key=lambda suspect: (suspect.name not in lasting, suspect.name not in resumed.at_start))
+    suspects = _likeliest(lost, difference)
+    return replace(so_far, verdict="not exact across a resume", difference=difference, suspects=suspects)
+
+
+def _differences(expected: Iterable[Sighting], found: Iterable[Sighting]) -> list[Difference]:
+    """In the order in which they came about."""
+    ours, theirs = ({sighting.key: sighting.value for sighting in run} for run in (expected, found))
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    keys.sort(key=lambda key: (key[0], _ORDER_IN_A_STEP.index(key[1])))
+    return [Difference(*key, ours.get(key, _ABSENT).shown, theirs.get(key, _ABSENT).shown) for key in keys]
+
+
+def _steers(difference: Difference, monitor: str) -> bool:
+    if difference.kind.endswith("metric"):
+        return difference.name in ("loss", monitor)
+    return difference.kind != "value"
+
+
+def _unequal(ours: Mapping[str, Print], theirs: Mapping[str, Print]) -> list[str]:
+    return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+
+def _suspect(name: str, fault: Fault, ours: Mapping[str, Print], theirs: Mapping[str, Print]) -> Suspect:
+    return Suspect(name, fault, ours.get(name, _ABSENT).shown, theirs.get(name, _ABSENT).shown)
+
+
+def _built_differently(first: Trace, second: Trace, difference: Difference) -> tuple[Suspect, ...]:
+    ours, theirs = first.at_start, second.at_start
+    suspects = [
+        _suspect(
+            name, "unseeded generator" if ours.get(name, _ABSENT).is_generator else "built differently", ours, theirs
+        )
+        for name in _unequal(ours, theirs)
+        if name not in first.saved and not _is_a_clock(ours.get(name, _ABSENT), theirs.get(name, _ABSENT))
+    ]
+    return _likeliest(suspects, difference)
+
+
+def _is_a_clock(earlier: Print, later: Print) -> bool:
+    """A number that has gone up by less than an hour's seconds, and is too large to be a drawn rate or weight."""
+    try:
+        before, after = float(earlier.shown), float(later.shown)
+    except ValueError:
+        return False
+    return "." in earlier.shown and 10 < before < after < before + 3600
+
+
+def _lost(stopped: Trace, resumed: Trace) -> Iterator[Suspect]:
+    before, after = stopped.at_end, resumed.at_start
+    for name in _unequal(before, after):
+        fault: Fault = "not saved"
+        if name in stopped.saved or name in resumed.saved:
+            fault = "overwritten"
+        elif before.get(name, _ABSENT).is_generator:
+            fault = "own generator"
+        elif stopped.at_start.get(name) == before.get(name):
+            fault = "built differently"
+        yield _suspect(name, fault, before, after)
+
+
+def _likeliest(suspects: list[Suspect], difference: Difference) -> tuple[Suspect, ...]:
+    """If a batch differs, its dataset comes under suspicion first; if none does, the datasets are cleared."""
+    dataset = {"batch": "train_data()", "validation batch": "val_data()"}.get(difference.kind)
+    in_it = [s for s in suspects if dataset and s.name.startswith(dataset)]
+    return tuple(in_it or [s for s in suspects if dataset or not s.name.startswith(_DATASETS)] or suspects)

@@ -1,0 +1,51 @@
+"""What a check has found. `--json` prints these records as they are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from resumer.check.trace import Kind
+
+Verdict = Literal["exact", "not repeatable", "not exact across a resume", "failed"]
+Fault = Literal["unseeded generator", "built differently", "own generator", "not saved", "overwritten"]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    steps: int
+    stop: int
+    validations: int
+    epoch_ends: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first thing in which two runs differ. `expected` is the first run's, which went straight through."""
+
+    step: int
+    kind: Kind
+    name: str
+    expected: str
+    found: str
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """An attribute that may be the cause, with its value in two starts: or at the stop, and after the resume."""
+
+    name: str
+    fault: Fault
+    expected: str
+    found: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    coverage: Coverage | None = None
+    difference: Difference | None = None
+    suspects: tuple[Suspect, ...] = ()
+    unsaved: tuple[str, ...] = ()
+    """Attributes that a resume loses, though the result did not show it."""
+    varying: tuple[str, ...] = ()
+    """What differs from run to run and leaves the weights alone, such as a timer."""
+    error: str | None = None

@@ -1,0 +1,38 @@
+"""One start of the job under a Tracer. Its own process runs it: `python -m resumer.check.probe`."""
+
+import sys
+import warnings
+from pathlib import Path
+
+from resumer.check.trace import Assignment
+from resumer.checkpoint import records
+from resumer.distributed.lifetime import die_with_parent
+from resumer.errors import ConfigWarning, ResumerError
+from resumer.launch import loading
+
+
+def carry_out(assignment: Assignment) -> None:
+    """Train, and write the trace."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConfigWarning)  # the command has shown them
+        settings = loading.checked_config(assignment.config, assignment.overrides)
+    trainer = loading.trainer_class(settings)(settings)
+    from resumer.check.tracer import Tracer
+
+    tracer = Tracer(assignment)
+    trainer._made._given_callbacks.append(tracer)  # a subclass's __init__ need not take any
+    trainer.run()
+    Path(assignment.trace_file).write_bytes(records.encode(tracer.trace))
+
+
+def main(parent: str, assignment: str) -> None:
+    die_with_parent(int(parent), even_if_hung=True)
+    try:
+        carry_out(records.decode(Assignment, assignment))
+    except ResumerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

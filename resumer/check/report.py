@@ -1,0 +1,124 @@
+"""Findings, for people."""
+
+from collections.abc import Iterator, Sequence
+from textwrap import fill, indent
+
+from rich.text import Text
+
+from resumer.check.advice import remedies
+from resumer.check.findings import Coverage, Difference, Fault, Findings
+
+_MOST_LISTED = 5
+_FAULTS: dict[Fault, str] = {
+    "unseeded generator": "is a generator that is seeded differently at every start",
+    "built differently": "is not built the same at every start",
+    "own generator": "is a generator whose state is not saved",
+    "not saved": "changes during training, but is not saved",
+    "overwritten": "is saved, but is changed as the run resumes",
+}
+_CLOSINGS = {
+    "exact": "Exact: stopped and resumed, this job gives the same bits.",
+    "not repeatable": "Not repeatable: this job gives another result each time, even without a stop.",
+    "not exact across a resume": "Not exact across a resume: a stop changes the result.",
+    "failed": "Not checked: the job itself fails.",
+}
+
+
+def report(config: str, findings: Findings, width: int, marks: str = "✓✗") -> Text:
+    paragraphs = [
+        Text.assemble((config, "bold"), _extent(findings.coverage)),
+        *([_stages(findings, findings.coverage, marks)] if findings.coverage else []),
+        *([Text(indent(findings.error, "  "))] if findings.error else []),
+        *([_difference(findings, findings.difference)] if findings.difference else []),
+        *([_suspects(findings)] if findings.suspects else []),
+        *_section("What to do", remedies(findings), width),
+        *_section("Notes", list(_notes(findings)), width),
+        Text(_CLOSINGS[findings.verdict], "bold green" if findings.verdict == "exact" else "bold red"),
+    ]
+    return Text("\n\n").join(paragraphs)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number > 1)}"
+
+
+def _extent(coverage: Coverage | None) -> str:
+    if coverage is None:
+        return ""
+    validations, epoch_ends = _counted(coverage.validations, "validation"), _counted(coverage.epoch_ends, "epoch end")
+    return f": {coverage.steps} steps, with {validations} and {epoch_ends}"
+
+
+def _stages(findings: Findings, coverage: Coverage, marks: str) -> Text:
+    good, bad = (f"  {marks[0]} ", "green"), (f"  {marks[1]} ", "red")
+    if findings.verdict == "not repeatable":
+        untried = ("  - resumable    cannot be judged until the job repeats", "dim")
+        return Text.assemble(bad, "repeatable   two runs straight through differ\n", untried)
+    outcome = "is identical too" if findings.verdict == "exact" else "fails" if findings.error else "differs"
+    return Text.assemble(
+        good,
+        "repeatable   two runs straight through are identical\n",
+        good if findings.verdict == "exact" else bad,
+        f"resumable    a run stopped at step {coverage.stop} and resumed in a new process {outcome}",
+    )
+
+
+def _sides(labels: Sequence[str], values: Sequence[str], margin: str) -> Text:
+    width = max(map(len, labels)) + 3
+    rows = zip(labels, values, strict=True)
+    return Text().join(Text.assemble((f"\n{margin}{label:{width}}", "dim"), value) for label, value in rows)
+
+
+def _difference(findings: Findings, difference: Difference) -> Text:
+    labels = ("first run", "second run") if findings.verdict == "not repeatable" else ("straight through", "resumed")
+    when = f"at step {difference.step}" if difference.step else "before the first step"
+    if findings.verdict != "not repeatable" and findings.coverage and difference.step == findings.coverage.stop + 1:
+        when += ", the first after the resume"
+    before, after = {"batch": ("", " of the training data"), "validation batch": ("", " of the validation data")}.get(
+        difference.kind, (f"the {difference.kind} ", "")
+    )
+    return Text.assemble(
+        ("First difference", "bold"),
+        f" {when}\n  {before}",
+        (difference.name, "cyan"),
+        after,
+        _sides(labels, (difference.expected, difference.found), "    "),
+    )
+
+
+def _suspects(findings: Findings) -> Text:
+    labels = ("first run", "second run") if findings.verdict == "not repeatable" else ("at the stop", "once resumed")
+    text = Text.assemble(("Likely cause" if len(findings.suspects) == 1 else "Possible causes", "bold"))
+    for suspect in findings.suspects[:_MOST_LISTED]:
+        text += Text.assemble("\n  ", (suspect.name, "cyan"), f" {_FAULTS[suspect.fault]}")
+        if suspect.expected != suspect.found:
+            text += _sides(labels, (suspect.expected, suspect.found), "    ")
+    if more := findings.suspects[_MOST_LISTED:]:
+        text.append(f"\n  and {len(more)} more, which --json lists")
+    return text
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+
+
+def _notes(findings: Findings) -> Iterator[str]:
+    if findings.unsaved:
+        yield (
+            f"Lost at a resume, with no effect in these steps: {_listed(findings.unsaved)}. "
+            "What steers training later on belongs in self.state."
+        )
+    if findings.varying:
+        yield f"Different in every run, with no effect on the weights in these steps: {_listed(findings.varying)}."
+    if findings.verdict == "exact" and findings.coverage and not findings.coverage.epoch_ends:
+        yield "No epoch ended, so on_epoch_end was not tried. Go further with --steps."
+
+
+def _section(title: str, paragraphs: Sequence[str], width: int) -> Iterator[Text]:
+    margins = ("  - ", "    ") if len(paragraphs) > 1 else ("  ", "  ")
+    lines = [
+        fill(text, width, initial_indent=margins[0], subsequent_indent=margins[1], break_long_words=False)
+        for text in paragraphs
+    ]
+    if lines:
+        yield Text.assemble((title, "bold"), "\n", "\n".join(lines))

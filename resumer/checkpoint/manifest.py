@@ -1,0 +1,141 @@
+"""manifest.json: what a checkpoint holds, sealed with a checksum of its own bytes."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import xxhash
+from msgspec import Meta
+
+from resumer.checkpoint import records
+from resumer.checkpoint.progress import Progress
+from resumer.errors import CheckpointError
+
+FORMAT = 1
+NAME = "manifest.json"
+MAX_BYTES = 64 * 2**20
+
+ITEM_SIZES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("int16", "uint16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "uint32", "float32"), 4),
+    **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
+    "complex128": 16,
+}
+
+# No separator and no leading dot, so a manifest can only name files in its own folder.
+_FileName = Annotated[str, Meta(pattern=r"\A[a-z]+(\.rank-[0-9]+)?\.(safetensors|json)\Z")]
+_Count = Annotated[int, Meta(ge=0)]
+_UNSEALED = b'"checksum": "0000000000000000"'
+_SEAL = re.compile(rb'"checksum": "([0-9a-f]{16})"')
+
+
+class DamageError(CheckpointError):
+    """A checkpoint is incomplete, or its bytes are not the ones that were written."""
+
+
+class TensorEntry(NamedTuple):
+    """A tensor's type, and where its bytes start in its file."""
+
+    dtype: str
+    shape: tuple[_Count, ...]
+    offset: _Count
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class CurveMark(NamedTuple):
+    """How long a curve file was, and a checksum of the bytes just before that point."""
+
+    size: _Count
+    tail: str
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    size: _Count
+    checksum: str
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, entry in self.tensors.items():
+            if entry.dtype not in ITEM_SIZES or entry.offset + entry.size > self.size:
+                raise ValueError(f"tensor {name} does not lie in its file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    run_id: str
+    rewinds: int
+    created: float
+    progress: Progress
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    """Versions, device, threads and processes: what may change the bits."""
+    optimizers: dict[str, str]
+    """The kind of each optimizer by name; a run's only one is named ""."""
+    tracked: tuple[str, ...]
+    loose: tuple[str, ...]
+    """Tensors outside `state_dict()`. They come and go as a model runs, so they are no part of the fit."""
+    finite: bool = True
+    curves: dict[str, CurveMark]
+    files: dict[_FileName, FileEntry] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """Bytes in all the files."""
+        return sum(entry.size for entry in self.files.values())
+
+
+def file_name(section: str, rank: int, suffix: str) -> str:
+    """The file in which a rank keeps a section."""
+    return f"{section}.rank-{rank}.{suffix}" if rank else f"{section}.{suffix}"
+
+
+def section_and_rank(name: str) -> tuple[str, int]:
+    """The inverse of `file_name`."""
+    section, *rank, _ = name.split(".")
+    return section, int(rank[0].removeprefix("rank-")) if rank else 0
+
+
+def encode(manifest: Manifest) -> bytes:
+    """One key a line. The checksum is that of the whole file with its own digits set to zero."""
+    body = ",\n".join(f'  "{key}": {records.encode(v).decode()}' for key, v in records.fields_of(manifest).items())
+    unsealed = f'{{\n  "format": {FORMAT},\n  {_UNSEALED.decode()},\n{body}\n}}\n'.encode()
+    return unsealed.replace(_UNSEALED, f'"checksum": "{xxhash.xxh3_64_hexdigest(unsealed)}"'.encode(), 1)
+
+
+def _sealed(raw: bytes) -> bool:
+    seal = _SEAL.search(raw)
+    return bool(seal and seal[1].decode() == xxhash.xxh3_64_hexdigest(raw.replace(seal[0], _UNSEALED, 1)))
+
+
+def decode(raw: bytes, where: Path | str) -> Manifest:
+    """Raises DamageError, or a plain CheckpointError if a later resumer wrote it."""
+    if len(raw) > MAX_BYTES:
+        raise DamageError(f"{NAME} is larger than the {MAX_BYTES >> 20} MiB that a manifest may have")
+    try:
+        data = json.loads(raw)
+        version = data["format"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamageError(f"{NAME} is cut short or garbled") from None
+    if isinstance(version, int) and version > FORMAT and not _only_the_version_flipped(raw, version):
+        raise CheckpointError(
+            f"{where} has format {version}, and this resumer reads up to {FORMAT}. Nothing was changed.\n"
+            "Upgrade resumer to continue this run."
+        )
+    if not _sealed(raw):
+        raise DamageError(f"{NAME} fails its checksum")
+    try:
+        return records.convert(Manifest, data)
+    except ValueError as error:
+        raise DamageError(f"{NAME} is not valid: {error}") from None
+
+
+def _only_the_version_flipped(raw: bytes, version: int) -> bool:
+    return any(_sealed(raw.replace(b'"format": %d' % version, b'"format": %d' % v, 1)) for v in range(1, FORMAT + 1))

@@ -1,0 +1,139 @@
+"""Reads one checkpoint folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from io import FileIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import xxhash
+
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint import threads
+from resumer.checkpoint.disk import reporting
+from resumer.checkpoint.manifest import DamageError, Manifest, TensorEntry, file_name, section_and_rank
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_HASH_BLOCK = 2**19  # stays in the cache between the read and the hash
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies."""
+
+    file: str
+    entry: TensorEntry
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    """A checkpoint whose manifest has passed its checksum. `verify` checks the rest."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> StoredCheckpoint:
+        """Raises DamageError, or StorageError if the manifest cannot be read just now."""
+        with _reading(path / manifests.NAME) as file:
+            raw = file.read(min(file.seek(0, 2) + file.seek(0), manifests.MAX_BYTES + 1))
+        return cls(path, manifests.decode(raw, path))
+
+    @property
+    def step(self) -> int:
+        return self.manifest.progress.step
+
+    @property
+    def processes(self) -> int:
+        return self.manifest.environment["processes"]
+
+    def verify(self) -> StoredCheckpoint:
+        """Check every file against its size and checksum. Raises as `open` does."""
+        largest_first = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
+        threads.spread(self._verify_files, largest_first, self.manifest.size)
+        return self
+
+    def _verify_files(self, names: Iterator[str]) -> None:
+        block = memoryview(bytearray(_HASH_BLOCK))
+        for name in names:
+            expected, digest = self.manifest.files[name], xxhash.xxh3_64()
+            with _reading(self.path / name) as file:
+                if (size := file.seek(0, 2)) != expected.size:
+                    raise DamageError(f"{name} has {size:,} bytes, not {expected.size:,}")
+                file.seek(0)
+                if hasattr(os, "posix_fadvise"):  # reads further ahead
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+                while count := file.readinto(block):
+                    digest.update(block[:count])
+            if digest.hexdigest() != expected.checksum:
+                raise DamageError(f"{name} fails its checksum")
+
+    @cached_property
+    def index(self) -> dict[str, Stored]:
+        """All tensors as `section/name`. Shards of the optimizer merge; a rank's own copies get `rank-N/` before."""
+        found = {}
+        for file, listed in self.manifest.files.items():
+            section, rank = section_and_rank(file)
+            prefix = f"rank-{rank}/{section}/" if rank and section != "optimizer" else f"{section}/"
+            found.update({prefix + name: Stored(file, entry) for name, entry in listed.tensors.items()})
+        return found
+
+    def seen_by(self, rank: int) -> dict[str, Stored]:
+        """The tensors that a rank restores: its own copy where it saved one, else the chief's."""
+        own = {name.partition("/")[2]: at for name, at in self.index.items() if name.startswith(f"rank-{rank}/")}
+        return {name: at for name, at in self.index.items() if not name.startswith("rank-")} | own
+
+    def values(self, rank: int = 0) -> dict[str, Any]:
+        """The encoded values that a rank saved; the chief's for a rank that did not take part."""
+        with _reading(self.path / file_name("state", rank if rank < self.processes else 0, "json")) as file:
+            return json.loads(file.readall())
+
+    def read_into(self, targets: list[tuple[Stored, np.ndarray]]) -> None:
+        """Fill each flat uint8 array with its tensor's bytes."""
+        jobs = [
+            (at.file, at.entry.offset + cut.start, raw[cut]) for at, raw in targets for cut in threads.pieces(len(raw))
+        ]
+        threads.spread(self._read_pieces, jobs, sum(len(raw) for _, raw in targets))
+
+    def _read_pieces(self, jobs: Iterator[tuple[str, int, np.ndarray]]) -> None:
+        with ExitStack() as stack:
+            files: dict[str, FileIO] = {}
+            for name, offset, raw in jobs:
+                if name not in files:
+                    files[name] = stack.enter_context(_reading(self.path / name))
+                files[name].seek(offset)
+                while len(raw):
+                    if not (count := files[name].readinto(raw.data)):
+                        raise DamageError(f"{name} was cut short while it was read")
+                    raw = raw[count:]
+
+    def array(self, at: Stored) -> np.ndarray:
+        """A tensor as a new NumPy array; bfloat16 comes as uint16."""
+        return self.arrays({"": at})[""]
+
+    def arrays(self, wanted: Mapping[str, Stored]) -> dict[str, np.ndarray]:
+        """Many tensors as new NumPy arrays."""
+        from resumer.checkpoint import tensor_file
+
+        arrays = {name: tensor_file.empty_array(at.entry) for name, at in wanted.items()}
+        self.read_into([(wanted[name], tensor_file.raw_bytes(array)) for name, array in arrays.items()])
+        return arrays
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[FileIO]:
+    """A file that is gone is damage. Any other failure says nothing about the checkpoint, so it is an error."""
+    with reporting(f"read {path}"):
+        try:
+            file = FileIO(path)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise DamageError(f"{path.name} is missing") from None
+        with file:
+            yield file

@@ -1,0 +1,114 @@
+"""Python values as JSON plus tensors, so that each comes back with its type and no pickle is needed."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from resumer.checkpoint.manifest import ITEM_SIZES
+from resumer.checkpoint.tensor_file import Blob
+from resumer.errors import ConfigError
+
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES: dict[Any, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+_MAX_DEPTH = 64
+
+
+@dataclass
+class Encoder:
+    """Turns values into JSON, and collects the arrays and tensors in them as `blobs`."""
+
+    tensor_blob: Callable[[Any], Blob | None]  # the framework's tensors are the caller's business
+    blobs: dict[str, Blob] = field(default_factory=dict)
+
+    def encode(self, value: Any, path: tuple[object, ...]) -> Any:
+        """`path` leads to the value; it names its tensors, and the value itself if that is refused."""
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if len(path) > _MAX_DEPTH:
+            raise _refusal(path[:4], "contains itself, or is nested too deeply")
+        if kind is list:
+            return self._items(value, path)
+        if kind is dict and all(type(key) is str and key != "$" for key in value):
+            return {key: self.encode(item, (*path, key)) for key, item in value.items()}
+        tag, *content = self._tagged(value, path)
+        return {"$": [tag, *content]}
+
+    def _tagged(self, value: Any, path: tuple[object, ...]) -> tuple[Any, ...]:
+        kind = type(value)
+        if kind in (float, complex):
+            return kind.__name__, repr(value)
+        if kind is bytes:
+            return "bytes", base64.b64encode(value).decode()
+        if kind in _SEQUENCES.values():
+            return kind.__name__, self._items(value if kind is tuple else sorted(value, key=repr), path)
+        if kind is deque:
+            return "deque", self._items(value, path), value.maxlen
+        if kind in _MAPPINGS.values():
+            return kind.__name__, self._pairs(value, path)
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return "defaultdict", self._pairs(value, path), getattr(value.default_factory, "__name__", None)
+        if isinstance(value, np.generic) and value.dtype.kind in "biufcU" and not isinstance(value.item(), np.generic):
+            return "numpy", value.dtype.str, self.encode(value.item(), path)
+        if kind is np.ndarray and value.dtype.kind == "U":
+            return "strings", value.dtype.str, value.shape, value.ravel().tolist()
+        if kind is np.ndarray and value.dtype.name in ITEM_SIZES and value.dtype.isnative:
+            return "array", self._keep(Blob.of(value), path)
+        if blob := self.tensor_blob(value):
+            return "tensor", self._keep(blob, path)
+        raise _refusal(path, f"is a {kind.__name__}" + (f" of {value.dtype}" if kind is np.ndarray else ""))
+
+    def _items(self, items: Any, path: tuple[object, ...]) -> list[Any]:
+        return [self.encode(item, (*path, index)) for index, item in enumerate(items)]
+
+    def _pairs(self, mapping: Any, path: tuple[object, ...]) -> list[Any]:
+        return [[self.encode(key, (*path, key)), self.encode(item, (*path, key))] for key, item in mapping.items()]
+
+    def _keep(self, blob: Blob, path: tuple[object, ...]) -> str:
+        name = "/".join(map(str, path))
+        while name in self.blobs:  # the keys 1 and "1" spell alike
+            name += "'"
+        self.blobs[name] = blob
+        return name
+
+
+def _refusal(path: tuple[object, ...], problem: str) -> ConfigError:
+    root, *keys = path[1:] if path[0] == "tracked" else path
+    return ConfigError(
+        f"{root}{''.join(f'[{key!r}]' for key in keys)} {problem}, which a checkpoint cannot hold.\n"
+        "It holds numbers, text, bytes, NumPy values, tensors, and lists, tuples, sets and dicts of these. "
+        "Give anything else state_dict() and set_state_dict(), and track it."
+    )
+
+
+def decode(data: Any, load: Callable[[str, bool], Any]) -> Any:
+    """The inverse of `Encoder.encode`. `load(name, as_tensor)` fetches an array or a tensor."""
+    if isinstance(data, list):
+        return [decode(item, load) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "$" not in data:
+        return {key: decode(item, load) for key, item in data.items()}
+    tag, first, *rest = decode(data["$"], load)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](first)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(first))
+    readers: dict[str, Callable[[], Any]] = {
+        "float": lambda: float(first),
+        "complex": lambda: complex(first),
+        "bytes": lambda: base64.b64decode(first),
+        "deque": lambda: deque(first, rest[0]),
+        "defaultdict": lambda: defaultdict(_FACTORIES[rest[0]], first),
+        "numpy": lambda: np.dtype(first).type(rest[0]),
+        "strings": lambda: np.array(rest[1], first).reshape(rest[0]),
+        "array": lambda: load(first, False),
+        "tensor": lambda: load(first, True),
+    }
+    return readers[tag]()

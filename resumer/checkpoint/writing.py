@@ -1,0 +1,157 @@
+"""Writes a checkpoint beside its place, makes it durable, and commits it with one rename."""
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from resumer.checkpoint import disk, records, threads
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint.manifest import FileEntry, Manifest
+from resumer.checkpoint.tensor_file import TensorFile, is_finite
+
+_PART_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class Part:
+    """The files that one rank has made durable."""
+
+    files: dict[str, FileEntry]
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A checkpoint in the making. Every rank writes its part; the chief waits for them all and commits."""
+
+    place: Path
+    attempt: int
+    abandoned: threading.Event
+
+    @property
+    def path(self) -> Path:
+        return self.place.with_name(f".{self.place.name}.partial-{self.attempt}")
+
+    def write_part(self, files: Mapping[str, TensorFile]) -> Part:
+        disk.make_folder(self.place.parent)
+        self.path.mkdir(exist_ok=True)
+        entries, finite = {}, True
+        for name, file in files.items():
+            write = self._stream if file.image is None else self._write_image
+            checksum, file_is_finite = write(self.path / name, file)
+            disk.sync(self.path / name)
+            entries[name] = FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries))
+            finite &= file_is_finite
+        return Part(files=entries, finite=finite)
+
+    def hand_in(self, rank: int, part: Part) -> None:
+        """Tell the chief that this rank's files are durable."""
+        disk.replace(self.path / f"part-{rank}", records.encode(part))
+
+    def give_up(self, rank: int) -> None:
+        """Free the room after a failure. Another rank leaves a note, or the chief would wait for it."""
+        with suppress(OSError):
+            if rank == 0:
+                return disk.remove(self.path)
+            for file in [path for path in self.path.iterdir() if f".rank-{rank}." in path.name]:
+                disk.remove(file)
+            (self.path / f"failed-{rank}").touch()
+        return None
+
+    def commit(self, draft: Manifest, own: Part, processes: int) -> Manifest:
+        parts = [own, *(self._await_part(rank) for rank in range(1, processes))]
+        files = {name: entry for part in parts for name, entry in part.files.items()}
+        manifest = replace(draft, files=files, finite=all(part.finite for part in parts))
+        encoded = manifests.encode(manifest)
+        if len(encoded) > manifests.MAX_BYTES:
+            raise OSError(errno.EFBIG, f"its manifest would exceed {manifests.MAX_BYTES >> 20} MiB; save fewer tensors")
+        (self.path / manifests.NAME).write_bytes(encoded)
+        disk.sync(self.path / manifests.NAME)
+        disk.sync(self.path)
+        self._check_wanted()
+        install(self.path, self.place)
+        return manifest
+
+    def _await_part(self, rank: int) -> Part:
+        note, deadline = self.path / f"part-{rank}", time.monotonic() + _PART_TIMEOUT
+        while note.name not in (present := os.listdir(self.path)):  # a listing gets past NFS's cache of misses
+            if f"failed-{rank}" in present or time.monotonic() > deadline:
+                raise OSError(errno.EIO, f"rank {rank} did not write its part")
+            self._check_wanted()
+            time.sleep(0.01)
+        part = records.decode(Part, note.read_bytes())
+        disk.remove(note)
+        return part
+
+    def _check_wanted(self) -> None:
+        if self.abandoned.is_set():
+            raise OSError(errno.ECANCELED, "the save was abandoned")
+
+    def _write(self, file: FileIO, raw: np.ndarray) -> None:
+        for cut in threads.pieces(len(raw)):
+            self._check_wanted()
+            piece = raw[cut]
+            while len(piece):
+                piece = piece[file.write(piece.data) :]
+
+    def _stream(self, path: Path, source: TensorFile) -> tuple[str, bool]:
+        digest, finite = xxhash.xxh3_64(), True
+        with FileIO(path, "w") as file:
+            for raw, is_sound in _contents(source):
+                digest.update(raw.data)
+                self._write(file, raw)
+                finite &= is_sound
+        return digest.hexdigest(), finite
+
+    def _write_image(self, path: Path, source: TensorFile) -> tuple[str, bool]:
+        assert source.image is not None
+        if source.size < threads.PIECE:
+            return self._stream(path, source)
+        with ThreadPoolExecutor(1) as pool:  # hash while the disk is busy
+            digest = pool.submit(xxhash.xxh3_64_hexdigest, source.image[: source.size].data)
+            finite = pool.submit(all, (is_sound for _, is_sound in _contents(source)))
+            try:
+                # Direct I/O spares the copy into the page cache, and so the cores that training needs.
+                with FileIO(path, "w", opener=lambda p, f: os.open(p, f | getattr(os, "O_DIRECT", 0), 0o666)) as file:
+                    self._write(file, source.image)
+                    file.truncate(source.size)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # this file system has no direct I/O
+                    raise
+                with FileIO(path, "w") as file:
+                    self._write(file, source.image[: source.size])
+            return digest.result(), finite.result()
+
+
+def _contents(file: TensorFile) -> Iterator[tuple[np.ndarray, bool]]:
+    """The file's bytes piece by piece, each with whether it is as finite as it must be."""
+    yield np.frombuffer(file.header, np.uint8), True
+    for name, blob in file.blobs.items():
+        entry = file.entries[name]
+        raw = blob.read() if file.image is None else file.image[entry.offset : entry.offset + entry.size]
+        yield raw, not blob.must_be_finite or is_finite(raw, blob.dtype)
+
+
+def install(complete: Path, place: Path) -> None:
+    """Move a complete, durable folder into its place.
+
+    A step is saved twice when a resume does what a stop left owed. A folder cannot be renamed over another, so the
+    old one steps aside first, under a name that still counts as the checkpoint if a kill lands in between.
+    """
+    replaced = place.with_name(f".{place.name}.replaced")
+    if place.exists():
+        disk.remove(replaced)
+        disk.rename(place, replaced)
+    disk.rename(complete, place)
+    with suppress(OSError):
+        disk.remove(replaced)

@@ -1,1 +1,0 @@
-"""Bytes on disk: format, commit, search, retention, lock and mirror. Nothing here imports Paddle."""

@@ -1,0 +1,49 @@
+"""From a Trainer and one of its checkpoints to an inference model. The run folder is only read."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from resumer.data import collation
+from resumer.errors import ConfigError
+from resumer.exporting import calls, inference
+from resumer.wording import listing
+
+
+def export(trainer: Any, at: Path | str | None, prefix: Path, part: str | None) -> inference.Proof:
+    """`at` is as for `Trainer.evaluate`. `part` names one of several models, or a sublayer."""
+    trainer._restore(at)
+    state = trainer._run
+    model = _chosen(trainer.model, part)
+    state.validating = True  # so that a val_step which falls back on train_step updates nothing
+    with state.live.layers.evaluating(), trainer.supervisor.averaged():
+        with paddle.no_grad():
+            real = calls.watched(model, lambda: trainer.val_step(_first_batch(trainer)))
+        specs = trainer.input_spec()
+        call = real if specs is None else calls.declared(model, specs)
+        if call is None or not call.inputs():
+            raise ConfigError(
+                f"val_step does not call {type(model).__name__} with tensors, so its inputs are not known\n"
+                f"Define input_spec(self) in {type(trainer).__name__}, to return a list of paddle.static.InputSpec."
+            )
+        return inference.save(model, call, real, prefix)
+
+
+def _chosen(models: Any, part: str | None) -> paddle.nn.Layer:
+    if part is None and not isinstance(models, dict):
+        return models
+    root = paddle.nn.LayerDict(models) if isinstance(models, dict) else models
+    if (layer := dict(root.named_sublayers()).get(part)) is None:
+        problem = "this run has several models" if part is None else f"the model has no part {part!r}"
+        raise ConfigError(f"{problem}; choose with --model among {listing(name for name, _ in root.named_children())}")
+    return layer
+
+
+def _first_batch(trainer: Any) -> Any:
+    """Of the validation data if there is any, as that is what val_step is written for."""
+    validation = trainer._made.validation
+    with closing(validation._feed if validation else trainer._feed) as feed:
+        feed.rewind()
+        return collation.to_device(feed.take().pieces[0].data)

@@ -1,0 +1,142 @@
+"""A run's dealings with `checkpoint.mirror`."""
+
+import os
+import shlex
+import time
+
+from resumer.checkpoint.manifest import Manifest
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.engine.state import RunState
+from resumer.errors import CheckpointError, ConfigError, StorageError
+from resumer.mirror import survey
+from resumer.mirror.address import Address
+from resumer.mirror.fetching import Fetch, Search
+from resumer.mirror.link import Link, MirrorError
+from resumer.mirror.publishing import Publisher
+from resumer.mirror.uploader import Uploader
+from resumer.runfolder import lock
+from resumer.runfolder.search import Choice
+
+_WAIT_VARIABLE = "RESUMER_MIRROR_WAIT"
+_WAIT, _WAIT_PER_BYTE = 30.0, 1 / 5e6
+_BEAT_EVERY = 1.0
+
+
+class Mirroring:
+    """Does nothing without a mirror, or on any rank but the chief."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, where = state, state.config.checkpoint.mirror
+        self._address = Address(where) if where and state.ranks.is_chief else None
+        self._uploads: tuple[Publisher, Uploader] | None = None
+        self._given_wait: float | None = None
+        self._checkpoint_size = 0
+        self._next_beat = 0.0
+
+    def choose(self, search: Search) -> Choice:
+        """The chief's search at a start, with the lock held."""
+        folder = self._state.folder
+        if self._address is None:
+            return search(reversed(folder.steps().items()))
+        self._given_wait = _given_wait()
+        if self._address.folder and self._address.folder.is_relative_to(os.path.abspath(folder.path)):
+            raise ConfigError(f"checkpoint.mirror must lie outside the run folder {folder.shown}, on another disk")
+        choice = self._choose_with(Link(self._address, self._beat), search)
+        self._checkpoint_size = choice.checkpoint.manifest.size if choice.checkpoint else 0
+        return choice
+
+    def _choose_with(self, link: Link, search: Search) -> Choice:
+        folder, fetch = self._state.folder, None
+        try:
+            found = survey.take(link)
+            if found.record:
+                fetch = Fetch(folder, link, found, self._state.console)
+                return self._search_both(fetch, search, link.shown)
+            if not folder.steps():
+                link.create()  # proof that it is absent, and not out of reach
+        except MirrorError as error:
+            if not folder.steps() or (fetch and fetch.rewound_elsewhere):
+                raise StorageError(
+                    f"cannot reach the mirror {link.shown}: {error}\n"
+                    f"{folder.shown} has no checkpoint to go on from, and the mirror may, so nothing was started.\n"
+                    "Run the same command again once it is back, or begin without it:  -o checkpoint.mirror=null"
+                ) from None
+            self._state.console.warn(f"cannot reach the mirror {link.shown}: {error}\nGoing on from {folder.shown}.")
+        return search(reversed(folder.steps().items()))
+
+    def _search_both(self, fetch: Fetch, search: Search, shown: str) -> Choice:
+        try:
+            return fetch.choose(search, self._best_steps)
+        except CheckpointError as refusal:
+            raise CheckpointError(
+                f"{refusal}\nThe mirror was searched too. To rewind, add --mirror {shlex.quote(shown)}; "
+                "a run beside this one needs a checkpoint.mirror of its own."
+            ) from None
+
+    def _best_steps(self, chosen: StoredCheckpoint) -> list[int]:
+        """These come along, so that `evaluate`, `export` and `rewind` find "best" on a new machine."""
+        ranking = chosen.manifest.progress.scores.ranking
+        return [score.step for score in ranking[: max(self._state.config.checkpoint.keep_best, 1)]]
+
+    def settled(self) -> None:
+        """On every rank, once a start or a rollback has made the run folder what it is to be."""
+        state = self._state
+        if self._address and self._uploads is None:
+            link = Link(self._address)
+            publisher = Publisher(state.folder, link, state.config.checkpoint, state.console)
+            self._uploads = publisher, Uploader(publisher, link, state.console)
+        if self._uploads:
+            self._uploads[1].request()
+
+    def committed(self, manifest: Manifest) -> None:
+        """On the chief, perhaps off the training thread, after a checkpoint is durable and retention has run."""
+        self._checkpoint_size = manifest.size
+        if self._uploads:
+            self._uploads[1].request()
+
+    def close(self, abandon: bool) -> None:
+        """On every rank, after the last save and before the lock goes. `abandon` is a second Ctrl-C."""
+        if self._address is None or self._uploads is None:
+            return
+        (publisher, uploader), self._uploads, is_done = self._uploads, None, False
+        try:
+            is_done = not abandon and self._await(uploader, self._address.shown)
+        finally:
+            uploader.close()
+            if not is_done or uploader.trouble:
+                has = "" if publisher.newest_step is None else f"; it was last seen with step {publisher.newest_step}"
+                why = f" ({uploader.trouble})" if uploader.trouble else ""
+                self._state.console.warn(
+                    f"the mirror {self._address.shown} is not up to date{why}{has}.\n"
+                    f"Keep {self._state.folder.shown}: its next start brings the two together."
+                )
+
+    def _await(self, uploader: Uploader, shown: str) -> bool:
+        wait = _WAIT + self._checkpoint_size * _WAIT_PER_BYTE if self._given_wait is None else self._given_wait
+        deadline = time.monotonic() + wait
+        if uploader.drain(min(wait, _BEAT_EVERY)):
+            return True
+        self._state.console.say(f"waiting up to {wait:.0f} s for the last upload to {shown}")
+        while (left := deadline - time.monotonic()) > 0:
+            self._beat()
+            if uploader.drain(min(left, _BEAT_EVERY)):
+                return True
+        return False
+
+    def _beat(self) -> None:
+        """A long download or upload must not look like a hang from outside."""
+        folder = self._state.folder
+        if time.monotonic() >= self._next_beat and (last := lock.read_heartbeat(folder)):
+            self._next_beat = time.monotonic() + _BEAT_EVERY
+            lock.beat(folder, last.started, last.step, last.total_steps, last.training_seconds)
+
+
+def _given_wait() -> float | None:
+    if not (text := os.environ.get(_WAIT_VARIABLE)):
+        return None
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise ConfigError(f"{_WAIT_VARIABLE} is {text!r}; set it to a number of seconds, such as 120")

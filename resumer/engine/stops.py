@@ -1,0 +1,85 @@
+"""Every way of asking a run to stop, held until the step is whole."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from resumer.config.intervals import Interval
+from resumer.distributed.lifetime import signals_to_handle
+from resumer.runfolder import lock
+from resumer.runfolder.folder import RunFolder
+
+CTRL_C, SIGTERM = "Ctrl-C", "SIGTERM"
+_LOOK_EVERY = 0.1  # seconds between looks into the run folder
+
+
+def outranking(first: str | None, second: str | None) -> str | None:
+    """The first reason holds, unless only the second is one that must also end the program."""
+    return second if first is None or (second in (CTRL_C, SIGTERM) and first not in (CTRL_C, SIGTERM)) else first
+
+
+class Stops:
+    def __init__(self, folder: RunFolder, time_limit: Interval | None, spent: float, speaks: bool) -> None:
+        self._folder, self._limit, self._spent, self._speaks = folder, time_limit, spent, speaks
+        self._next_look = 0.0
+        self._interrupted = False
+        self.reason: str | None = None
+        self.forced = False  # by a second Ctrl-C
+        self.deferring = True  # false once the last save is done and there is nothing left to protect
+
+    def request(self, reason: str | None) -> None:
+        if reason:  # a signal may land between reading and writing, and must not be overwritten by nothing
+            self.reason = outranking(self.reason, reason)
+
+    def pending(self, seconds: float) -> str | None:
+        """Why the run should stop, `seconds` after its start; None if it should not."""
+        if self._limit and self._spent + seconds >= self._limit.amount:
+            self.request(f"the time limit of {self._limit}")
+        if seconds >= self._next_look:
+            self._next_look = seconds + _LOOK_EVERY
+            if lock.stop_requested(self._folder):
+                self.request("resumer stop")
+        return self.reason
+
+    def raise_deferred(self) -> None:
+        """What the signal would have done at once."""
+        if self.reason == CTRL_C:
+            raise KeyboardInterrupt
+        if self.reason == SIGTERM:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Only the main thread can have handlers; a run on another does without."""
+        numbers = signals_to_handle() if threading.current_thread() is threading.main_thread() else []
+        owner = os.getpid()
+
+        def handle(number: int, _: FrameType | None) -> None:
+            if os.getpid() == owner:
+                return self._on_signal(signal.Signals(number))
+            signal.signal(number, signal.SIG_DFL)  # a child that the user forked, such as a Pool's, must stay killable
+            return signal.raise_signal(number)
+
+        previous = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        was_ending = self.reason in (CTRL_C, SIGTERM)
+        if number == signal.SIGINT:
+            if self._interrupted:
+                self.forced = True
+                raise KeyboardInterrupt
+            self._interrupted = True
+            if self._speaks and self.deferring:
+                with suppress(OSError):  # not print: the signal may have landed inside one
+                    os.write(2, b"\nsaving after this step; Ctrl-C again leaves at once\n")
+        self.request(CTRL_C if number == signal.SIGINT else number.name)
+        if not self.deferring and not was_ending:
+            self.raise_deferred()

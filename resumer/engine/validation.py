@@ -1,0 +1,149 @@
+"""One pass over the validation data, which leaves no trace in the training state."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.metric import Metric
+
+from resumer.data import collation
+from resumer.data.feed import Feed
+from resumer.engine.state import RunState
+from resumer.errors import ConfigError
+from resumer.metrics.means import Means, floats, scalars
+from resumer.optim import precision
+
+
+class _Outcome(NamedTuple):
+    """What one validation batch gave."""
+
+    offset: int
+    size: int
+    numbers: dict[str, Any]
+    accumulators: dict[str, int]  # key in the result → index among the Metric objects
+    updates: list[tuple[int, Any, Any]]  # calls of Metric.update, for the other ranks to repeat
+
+
+class Validation:
+    """Numbers are averaged, weighted by samples. A `paddle.metric.Metric` is reset before, and read after."""
+
+    def __init__(
+        self, state: RunState, feed: Feed, step: Callable[[Any], Mapping[str, Any]], metrics: Sequence[Metric]
+    ):
+        self._state, self._feed, self._step, self._metrics = state, feed, step, list(metrics)
+        self._updates: list[tuple[int, Any, Any]] = []
+
+    def run(self, interruption: Callable[[], str | None]) -> dict[str, float] | str:
+        """The metrics, or the reason that `interruption` gave on any rank for cutting the pass short."""
+        with self._setting(), ExitStack() as undo:
+            undo.callback(self._keep_values())
+            outcomes, reason = self._pass(interruption)
+            gathered = self._state.ranks.exchange((outcomes, reason))
+            if reason := next((reason for _, reason in gathered if reason), None):
+                return reason
+            outcomes = sorted((outcome for own, _ in gathered for outcome in own), key=lambda o: o.offset)
+            metrics = self._checked(self._combined(outcomes))
+            undo.pop_all()
+            return metrics
+
+    def _checked(self, metrics: dict[str, float]) -> dict[str, float]:
+        config, monitor = self._state.config, self._state.config.validate.monitor
+        matters = monitor != "loss" or config.validate.patience or self._state.schedules.follow_score
+        if matters and monitor not in metrics:
+            given = ", ".join(metrics) or "nothing"
+            raise config.mistake("validate.monitor", f"validation gives no {monitor!r}, only {given}")
+        return metrics
+
+    def _keep_values(self) -> Callable[[], None]:
+        """A pass that is cut short is run again whole, so what it did to `state` must not be saved."""
+        user, tracked = deepcopy(self._state.user), deepcopy(self._state.live.tracked_values())
+
+        def put_back() -> None:
+            self._state.user.clear()
+            self._state.user.update(user)
+            self._state.live.restore_tracked(tracked)
+
+        return put_back
+
+    @contextmanager
+    def _setting(self) -> Iterator[None]:
+        state, layers = self._state, self._state.live.layers
+        with ExitStack() as stack:
+            stack.callback(layers.keep_statistics())
+            state.validating = True
+            stack.callback(setattr, state, "validating", False)
+            stack.callback(self._feed.close)
+            stack.callback(self._reset_metrics)
+            # The chief's statistics are the ones that the saved model has.
+            state.ranks.broadcast(t for name, t in layers.tensors().items() if name.endswith(("._mean", "._variance")))
+            for context in (layers.evaluating(), paddle.no_grad(), precision.autocast(state.config.train.amp)):
+                stack.enter_context(context)
+            if state.average:
+                stack.enter_context(state.average.applied())
+            for index in range(len(self._metrics)) if state.ranks.size > 1 else ():
+                stack.enter_context(self._recording(index))
+            self._reset_metrics()
+            yield
+
+    def _reset_metrics(self) -> None:
+        for metric in self._metrics:
+            metric.reset()
+
+    @contextmanager
+    def _recording(self, index: int) -> Iterator[None]:
+        """No general rule merges two Metric objects, but every rank can repeat the updates of all."""
+        metric = self._metrics[index]
+        update = metric.update
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            self._updates.append((index, collation.to_host(args), collation.to_host(kwargs)))
+            return update(*args, **kwargs)
+
+        metric.update = record
+        try:
+            yield
+        finally:
+            del metric.update
+
+    def _pass(self, interruption: Callable[[], str | None]) -> tuple[list[_Outcome], str | None]:
+        feed, outcomes = self._feed, []
+        feed.rewind()
+        while feed.position.epoch == 0:
+            if reason := interruption():
+                return [], reason
+            for piece in feed.take().pieces:
+                feed.loader.seed_for("validate", 0, piece.offset)
+                self._updates = []
+                result = self._step(collation.to_device(piece.data))
+                accumulators = {key: self._index(key, v) for key, v in result.items() if isinstance(v, Metric)}
+                numbers = scalars({key: v for key, v in result.items() if key not in accumulators}, "val_step")
+                outcomes.append(_Outcome(piece.offset, piece.size, numbers, accumulators, self._updates))
+        return [outcome._replace(numbers=floats(outcome.numbers)) for outcome in outcomes], None
+
+    def _index(self, key: str, metric: Metric) -> int:
+        for index, known in enumerate(self._metrics):
+            if known is metric:
+                return index
+        raise ConfigError(f"val_step: the Metric {key!r} must be an attribute of the trainer, set once in a build hook")
+
+    def _combined(self, outcomes: list[_Outcome]) -> dict[str, float]:
+        means = Means()
+        if self._state.ranks.size > 1:
+            self._reset_metrics()
+        for outcome in outcomes:
+            means.add(outcome.numbers, outcome.size)
+            for index, args, kwargs in outcome.updates:
+                type(self._metrics[index]).update(self._metrics[index], *args, **kwargs)
+        result = means.values()
+        for key, index in {k: i for outcome in outcomes for k, i in outcome.accumulators.items()}.items():
+            values, names = np.ravel(self._metrics[index].accumulate()).tolist(), self._metrics[index].name()
+            names = names if isinstance(names, list) and len(names) == len(values) else range(len(values))
+            result |= (
+                {key: float(values[0])}
+                if len(values) == 1
+                else {f"{key}/{n}": float(v) for n, v in zip(names, values, strict=True)}
+            )
+        return result

@@ -1,0 +1,1 @@
+"""Checkpoints of other tools, read and matched to a model."""

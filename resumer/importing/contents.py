@@ -1,0 +1,100 @@
+"""What any checkpoint holds, resumer's or another tool's, with its tensors read only when asked for."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from resumer.checkpoint import values
+from resumer.checkpoint.manifest import DamageError
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.tensor_file import numpy_dtype
+from resumer.errors import ConfigError
+from resumer.importing.opening import own_checkpoint, read_foreign
+from resumer.runfolder import locating
+from resumer.wording import natural_order
+
+T = TypeVar("T")
+
+
+class Form(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.values * numpy_dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    format: str
+    step: int | None
+    forms: Mapping[str, Form]
+    read: Callable[[str], np.ndarray] = field(repr=False)
+    """A tensor by name; bfloat16 comes as uint16."""
+    stored: StoredCheckpoint | None = None
+    notes: tuple[str, ...] = ()
+
+    def weights(self) -> "Contents":
+        """Of resumer's own checkpoint, only `model.state_dict()`, under its keys."""
+        if self.stored is None:
+            return self
+        names = [name for name in self.forms if name.startswith("model/") and name not in self.stored.manifest.loose]
+        forms = {name.removeprefix("model/"): self.forms[name] for name in names}
+        return replace(self, forms=forms, read=lambda name: self.read(f"model/{name}"))
+
+    def user_state(self) -> dict[str, str]:
+        """The user's `state` as text, with each array or tensor by its name."""
+        if self.stored is None:
+            return {}
+        state: dict[Any, Any] = values.decode(self.stored.values()["state"], lambda name, _: _Named(name))
+        return {str(key): repr(value) for key, value in state.items()}
+
+
+class _Named(str):
+    def __repr__(self) -> str:
+        return f"<state/{self}>"
+
+
+def of_stored(stored: StoredCheckpoint) -> Contents:
+    index = stored.index
+    forms = {name: Form(*index[name].entry[:2]) for name in sorted(index, key=natural_order)}
+    return Contents(stored.path, "resumer", stored.step, forms, lambda name: stored.array(index[name]), stored)
+
+
+def of(path: Path, at: str | None = None) -> Contents:
+    """resumer's own are verified. `at` is a step or "best", in a run."""
+    path = path.expanduser()
+    if at is not None and not (locating.run_folder(path) or locating.checkpoint_folder(path)) and path.exists():
+        raise ConfigError(f"--at chooses among a run's checkpoints, and {path} is no run folder")
+    if stored := own_checkpoint(path) if at is None else locating.locate(path, at):
+        return of_stored(stored)
+    found = read_foreign(path)
+    forms = {
+        name: Form("bfloat16" if name in found.bfloat16 else array.dtype.name, array.shape)
+        for name, array in found.tensors.items()
+    }
+    return Contents(found.path, found.format, found.step, forms, found.tensors.__getitem__, notes=found.notes)
+
+
+def using(paths: Sequence[Path], at: str | None, use: Callable[..., T]) -> T:
+    """`use(*contents)`, begun again if a live run prunes one of them meanwhile."""
+    while True:
+        opened = [of(path, at) for path in paths]
+        try:
+            return use(*opened)
+        except DamageError:
+            if all(contents.path.exists() for contents in opened):
+                raise

@@ -1,0 +1,97 @@
+"""From a foreign checkpoint and a description of the model to the arrays that are to be copied into it.
+
+Nothing here touches a live object: all is checked before anything is loaded.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+
+from resumer.errors import CheckpointError
+from resumer.importing.foreign import ForeignCheckpoint
+from resumer.importing.matching import refusals, report
+from resumer.importing.matching.conversion import HALF_DTYPES, cast, misfit, oriented, saved_dtype
+from resumer.importing.matching.inventory import MASTER, take_inventory
+from resumer.importing.matching.pairing import pair
+from resumer.importing.matching.request import Request
+from resumer.importing.matching.slots import carry_slots
+from resumer.importing.matching.target import Target
+
+__all__ = ["Target", "Transfer", "match"]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What an import puts into the model and its optimizer."""
+
+    weights: dict[str, np.ndarray]
+    """By target name, in the target's shape and dtype; bfloat16 as uint16. A tied weight is under all its names."""
+    slots: dict[str, dict[str, np.ndarray]]
+    """By target name, then by Paddle 3's name for the slot, or "master". What is absent stays fresh."""
+    step: int
+    schedule_position: int
+    report: list[str]
+
+
+def match(
+    source: ForeignCheckpoint,
+    targets: Sequence[Target],
+    *,
+    skip: Sequence[str] = (),
+    rename: Mapping[str, str] = MappingProxyType({}),
+    optimizer: str | None = None,
+) -> Transfer:
+    """Fill every target that is not skipped, or raise a CheckpointError that says how to get there.
+
+    `optimizer` is the class name of the optimizer that is to go on from the file's state, or None for weights alone.
+    """
+    request = Request(targets, skip, rename)
+    pairing = pair(source, request)
+    source, pairs = pairing.source, pairing.pairs
+    inventory = take_inventory(source)
+    used = set(pairs.values())
+    unused = [name for name in inventory.weights if name not in used]
+    loaded = _check(source, request, pairs, unused)
+
+    try:
+        weights = {t.name: cast(oriented(source, n, t), saved_dtype(source, n), t.dtype) for t, n in loaded.items()}
+        slots = carry_slots(source, inventory, loaded, optimizer) if optimizer else {}
+    except OverflowError:
+        raise CheckpointError(
+            f"{source.path} has values that are too large for this model's dtypes\nBuild the model in a wider dtype."
+        ) from None
+    for target in loaded:
+        if target.dtype not in HALF_DTYPES and MASTER in slots.get(target.name, ()):
+            # A full-precision parameter has no master weight: it is one.
+            weights[target.name] = slots[target.name].pop(MASTER).astype(target.dtype)
+    weights |= {target.name: weights[target.alias_of] for target in targets if target.alias_of in weights}
+
+    fresh = [target.name for target in targets if target.name not in weights]
+    lines = report.describe_weights(source, loaded, pairing.inferred, fresh, unused)
+    if optimizer is None:
+        return Transfer(weights, {}, 0, 0, lines + report.describe_warm_start(inventory))
+    step = source.step or 0
+    position = step if source.schedule_position is None else source.schedule_position
+    return Transfer(weights, slots, step, position, lines + report.describe_progress(source, inventory, targets, slots))
+
+
+def _check(source: ForeignCheckpoint, request: Request, pairs: dict[str, str], unused: list[str]) -> dict[Target, str]:
+    """The saved tensor for each of the model's, a tied weight counting once. Refuses unless all are there and fit."""
+    by_name = {target.name: target for target in request.targets}
+    loaded: dict[Target, str] = {}
+    misfits = {}
+    for target in request.targets:
+        if (saved := pairs.get(target.name)) is None:
+            continue
+        first = loaded.setdefault(by_name[target.alias_of or target.name], saved)
+        if reason := misfit(source, saved, target):
+            misfits[target.name] = reason if saved == target.name else f"{reason}   from {saved}"
+        elif first != saved and source.tensors[first].tobytes() != source.tensors[saved].tobytes():
+            misfits[target.name] = f"tied to {target.alias_of} now, but saved with other values"
+    skipped = request.skipped()
+    missing = [t for t in request.targets if not t.alias_of and t not in loaded and t.name not in skipped]
+    if misfits or missing:
+        raise refusals.unfitting(source, request, misfits, missing, unused)
+    return loaded

@@ -1,0 +1,66 @@
+"""Bringing a saved array into the layout and dtype of the tensor that is to receive it."""
+
+import numpy as np
+
+from resumer.importing.foreign import ForeignCheckpoint
+from resumer.importing.matching.target import Target
+
+HALF_DTYPES = ("float16", "bfloat16")
+
+
+def oriented(source: ForeignCheckpoint, name: str, target: Target) -> np.ndarray:
+    """A view of a saved weight or slot with its axes as Paddle has them."""
+    array = source.tensors[name]
+    if is_transposed(source, target) and array.ndim >= 3:
+        return array.transpose(-1, -2, *range(array.ndim - 2))
+    if array.size == 1 and {array.shape, target.shape} == {(), (1,)}:  # Paddle had no 0-d tensors before 2.5
+        return array.reshape(target.shape)
+    return array
+
+
+def is_transposed(source: ForeignCheckpoint, target: Target) -> bool:
+    """Whether this is a convolution kernel that was saved as [..., in, out]."""
+    return source.channels_last and len(target.shape) >= 3 and any(kind.startswith("Conv") for kind in target.kinds)
+
+
+def saved_dtype(source: ForeignCheckpoint, name: str) -> str:
+    """The name of a saved tensor's dtype, as `Target` spells it."""
+    return "bfloat16" if name in source.bfloat16 else source.tensors[name].dtype.name
+
+
+def misfit(source: ForeignCheckpoint, name: str, target: Target) -> str | None:
+    """Why a saved tensor cannot go into `target`, or None if it can."""
+    shape, dtype = oriented(source, name, target).shape, saved_dtype(source, name)
+    if shape != target.shape:
+        return f"saved {list(shape)}   now {list(target.shape)}"
+    if _category(dtype) != _category(target.dtype) and (dtype, target.dtype) != ("uint16", "bfloat16"):
+        return f"saved {dtype}   now {target.dtype}"
+    return None
+
+
+def cast(array: np.ndarray, saved: str, wanted: str) -> np.ndarray:
+    """A contiguous, writable array of dtype `wanted`. Raises OverflowError if a value is too large for that."""
+    if wanted == "bfloat16" and saved in ("bfloat16", "uint16"):  # npz has no other way to hold it
+        return np.require(array, np.uint16, ["C", "A", "W"])
+    if saved == "bfloat16":
+        array = np.asarray(array.astype(np.uint32) << 16, np.uint32).view(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = np.require(array, "float32" if wanted == "bfloat16" else wanted, ["C", "A", "W"])
+        if result.dtype != array.dtype and _overflowed(array, result):
+            raise OverflowError
+    return _round_to_bfloat16(result) if wanted == "bfloat16" else result
+
+
+def _overflowed(before: np.ndarray, after: np.ndarray) -> bool:
+    changed = np.isfinite(before) != np.isfinite(after) if after.dtype.kind in "fc" else before != after
+    return bool(changed.any())
+
+
+def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
+    bits = values.reshape(-1).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(values.reshape(-1)), 0x7FC0, nearest_even).astype(np.uint16).reshape(values.shape)
+
+
+def _category(dtype: str) -> str:
+    return "f" if dtype == "bfloat16" else np.dtype(dtype).kind.replace("u", "i")

@@ -1,0 +1,106 @@
+"""Sorting a file's tensors, by their names, into weights, optimizer slots and counters."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from resumer.importing.foreign import ForeignCheckpoint
+
+MASTER = "master"
+
+SLOTS_OF_OPTIMIZER = {
+    "SGD": set(),
+    "Momentum": {"velocity"},
+    "Adagrad": {"moment"},
+    "Adadelta": {"_avg_squared_grad", "_avg_squared_update"},
+    "Adam": {"moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"},
+    "AdamW": {"moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"},
+    "Lamb": {"moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"},
+    "Adamax": {"moment", "inf_norm", "beta1_pow_acc"},
+    "NAdam": {"moment1", "moment2", "momentum_decay_pow", "beta2_pow", "mu_product"},
+    "RAdam": {"moment1", "moment2", "beta1_pow", "beta2_pow", "rho"},
+    "RMSProp": {"momentum", "mean_square"},
+    "Rprop": {"prevs", "learning_rates"},
+    "ASGD": {"d", "y", "m"},
+}
+OPTIONAL_SLOTS = {MASTER, "moment2_max", "mean_grad"}
+"""Kept only under some settings: mixed precision, AMSGrad, centred RMSProp."""
+
+_SLOT_NAMES = "|".join(sorted(OPTIONAL_SLOTS.union(*SLOTS_OF_OPTIMIZER.values())))
+_PADDLE_SLOT = re.compile(rf"(?P<owner>.+?)(_fp32_master_\d+)?_(fp32_)?(?P<slot>{_SLOT_NAMES})_\d+")
+_PADDLE_PARAMETER = re.compile(r".+\.[wb]_\d+")
+_TENSORFLOW_SLOTS = {
+    "Adam": "moment1",
+    "Adam_1": "moment2",
+    "Momentum": "velocity",
+    "Adagrad": "moment",
+    "Adadelta": "_avg_squared_grad",
+    "Adadelta_1": "_avg_squared_update",
+    "RMSProp": "mean_square",
+    "RMSProp_1": "momentum",
+}
+_CENTRED_RMSPROP_SLOTS = {"RMSProp_1": "mean_grad", "RMSProp_2": "momentum"}
+_TENSORFLOW_POWER = re.compile(r"(.*/)?(?P<beta>beta[12])_power(_\d+)?")
+_COUNTER = re.compile(rf"@\w+@|learning_rate(_\d+)?|(.*/)?global_step|{_TENSORFLOW_POWER.pattern}")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Names of a file's tensors, by what they are."""
+
+    weights: list[str]
+    counters: list[str]
+    slots: dict[str, dict[str, str]]
+    """By weight, then by Paddle 3's name for the slot."""
+    orphans: list[str]
+    """Slots of parameters that the file does not hold."""
+    rivals: dict[str, str]
+    """Slots for which a second optimizer kept one as well, and that one."""
+
+
+def take_inventory(source: ForeignCheckpoint) -> Inventory:
+    """Find out which tensor is which weight's slot."""
+    if source.slots is not None:
+        taken = {name for held in source.slots.values() for name in held.values()}
+        return Inventory([name for name in source.tensors if name not in taken], [], source.slots, [], {})
+
+    generated = {name: source.generated_name(name) for name in source.tensors}
+    known = set(generated.values())
+    weights, counters, rivals = [], [], {}
+    by_owner: dict[str, dict[str, str]] = {}
+
+    def assign(name: str, owner: str, slot: str) -> None:
+        if (first := by_owner.setdefault(owner, {}).setdefault(slot, name)) != name:
+            rivals[first] = name
+
+    for name in source.tensors:
+        if _COUNTER.fullmatch(name) or _COUNTER.fullmatch(generated[name]):
+            counters.append(name)
+        elif parsed := _parse_slot(generated[name], known):
+            assign(name, *parsed)
+        else:
+            weights.append(name)
+    for name in counters:
+        if power := _TENSORFLOW_POWER.fullmatch(name):  # one pair serves all parameters
+            for owner in [owner for owner, held in by_owner.items() if "moment1" in held]:
+                assign(name, owner, f"{power['beta']}_pow_acc")
+
+    slots = {name: by_owner[generated[name]] for name in weights if generated[name] in by_owner}
+    orphans = [name for owner, held in by_owner.items() if owner not in known for name in held.values()]
+    return Inventory(weights, counters, slots, orphans, rivals)
+
+
+def parameters_among(names: Collection[str]) -> list[str]:
+    """Those of a program's variables that belong to the network, not to its optimizer."""
+    known = set(names)
+    return [name for name in names if not _COUNTER.fullmatch(name) and not _parse_slot(name, known)]
+
+
+def _parse_slot(name: str, known: set[str]) -> tuple[str, str] | None:
+    if (found := _PADDLE_SLOT.fullmatch(name)) and (
+        found["owner"] in known or _PADDLE_PARAMETER.fullmatch(found["owner"])
+    ):
+        return found["owner"], found["slot"]
+    owner, _, suffix = name.rpartition("/")
+    slots = _TENSORFLOW_SLOTS | (_CENTRED_RMSPROP_SLOTS if f"{owner}/RMSProp_2" in known else {})
+    return (owner, slots[suffix]) if owner in known and suffix in slots else None

@@ -1,0 +1,86 @@
+"""What to tell someone whose file and model do not pair up, and which option would settle it."""
+
+import glob
+from collections.abc import Mapping, Sequence
+
+from resumer.errors import CheckpointError
+from resumer.importing.foreign import ForeignCheckpoint
+from resumer.importing.matching.alignment import Reading
+from resumer.importing.matching.conversion import misfit
+from resumer.importing.matching.request import Request
+from resumer.importing.matching.suggestion import suggest_renames
+from resumer.importing.matching.target import Target
+from resumer.wording import counted, listing, table
+
+_MAX_OPTIONS = 4
+
+
+def ambiguous(source: ForeignCheckpoint, request: Request, choices: Sequence[Sequence[Reading]]) -> CheckpointError:
+    """Each of `choices` has several readings. The nth readings of all make one option: the nth copy of the network."""
+    count = max(len(readings) for readings in choices)
+    lines = [
+        f"{source.path} fits this model in {count} ways, and nothing in it says which is meant",
+        "  A network that is built again, as when a notebook cell is rerun, is saved once for each time.",
+        "  The copy that was built last is usually the one that was in use.",
+    ]
+    for back in range(1, min(count, _MAX_OPTIONS) + 1):
+        chosen = [readings[-min(back, len(readings))] for readings in choices]
+        pins: dict[str, str] = {}
+        for reading, readings in zip(chosen, choices, strict=True):
+            pins |= _telling_pins(reading, readings)
+        lines.append(f"Take {_span(source, chosen[0])}:  {request.rename_hint(pins)}")
+    return CheckpointError("\n".join(lines))
+
+
+def unexplained(source: ForeignCheckpoint, request: Request) -> CheckpointError:
+    """A nameless file that no numbering of the model's layers accounts for."""
+    rows = [(name, str(list(array.shape))) for name, array in source.tensors.items()]
+    guess: dict[str, str] = {}
+    for target in request.targets[:1]:
+        guess = {next((name for name in source.tensors if not misfit(source, name, target)), rows[0][0]): target.name}
+    lines = [
+        f"{source.path} has no names, and its {counted(len(rows), 'tensor')} do not line up with this model's "
+        f"{len(request.targets)}, with or without an optimizer's state",
+        *table(rows),
+        "It is of another network, was cut short, or had parameters that were frozen or given names.",
+        "For the names, put the program that was saved with it (__model__ or .pdmodel) into the same folder.",
+        f"Or place every tensor yourself, in this form:  {request.rename_hint(guess)}",
+    ]
+    return CheckpointError("\n".join(lines))
+
+
+def unfitting(
+    source: ForeignCheckpoint,
+    request: Request,
+    misfits: Mapping[str, str],
+    missing: Sequence[Target],
+    unused: list[str],
+) -> CheckpointError:
+    """Some of the model's tensors have no counterpart, or one that they cannot take."""
+    rows = [*misfits.items(), *((target.name, f"not in the file   now {list(target.shape)}") for target in missing)]
+    lines = [f"{source.path} does not fit this model", *table(rows)]
+    if missing and unused:
+        lines.append(f"Unused in the file: {listing(unused)}")
+        if guess := suggest_renames(source, missing, unused):
+            hint = request.rename_hint(guess)
+            lines.append(f"If these are the same layers under other names:  {hint}")
+    if len(rows) + len(request.skipped()) < len(request.targets):
+        lines.append(f"Start these fresh and load the rest:  {request.skip_hint(name for name, _ in rows)}")
+    elif "-o init.rename" not in lines[-1]:
+        lines.append("Nothing fits. Check init.from, or pair the names with init.rename.")
+    return CheckpointError("\n".join(lines))
+
+
+def _telling_pins(reading: Reading, readings: Sequence[Reading]) -> dict[str, str]:
+    """A few renames that hold for `reading` and rule out all the others."""
+    pins = {}
+    rivals = [other for other in readings if other is not reading]
+    for name, saved in reading.items():
+        if len(remaining := [other for other in rivals if other.get(name) == saved]) < len(rivals):
+            pins[glob.escape(saved)], rivals = name, remaining
+    return pins
+
+
+def _span(source: ForeignCheckpoint, reading: Reading) -> str:
+    first, *rest = (source.generated_name(name) for name in reading.values())
+    return f"{first} to {rest[-1]}" if rest else first

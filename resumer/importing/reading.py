@@ -1,0 +1,140 @@
+"""From a path, however it names a checkpoint of another tool, to that checkpoint's tensors."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from resumer.errors import CheckpointError, StorageError
+from resumer.importing.foreign import ForeignCheckpoint
+from resumer.importing.formats.fluid import read_fluid, read_records
+from resumer.importing.formats.npz import read_npz
+from resumer.importing.formats.pdparams import read_pickles
+from resumer.importing.formats.program import read_program
+from resumer.importing.formats.recognition import Kind, recognise
+from resumer.importing.formats.safetensors import read_safetensors
+from resumer.importing.formats.tensorflow import BUNDLE_FILE, latest_prefix, read_bundle
+from resumer.importing.matching.progress import with_step
+from resumer.wording import listing, natural_order
+
+_FORMATS = "Paddle state dicts, fluid variables and inference models, TensorFlow 1 checkpoints, safetensors and npz"
+_PAIR = (".pdparams", ".pdopt")
+
+Files = dict[Path, Kind]
+Readers = dict[Path, Callable[[], ForeignCheckpoint]]
+"""Checkpoints that could be read, each under the path that names it alone."""
+
+
+def read_foreign(path: Path) -> ForeignCheckpoint:
+    """Read the checkpoint that a folder, a prefix without suffix, or any one of its files stands for."""
+    path = Path(path)
+    try:
+        found = _choose(path, _find(path))
+    except OSError as error:
+        raise StorageError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+    if not found.tensors:
+        raise CheckpointError(f"{found.path} holds no tensors\nName the file that has the weights.")
+    return with_step(found)
+
+
+def _find(path: Path) -> Readers:
+    if path.is_dir():
+        return _readers(_survey(path.iterdir()))
+    if path.is_file():
+        return _readers(_set_of(path))
+    siblings = list(path.parent.iterdir()) if path.parent.is_dir() else []
+    files = _survey(file for file in siblings if path.name in (file.stem, _bundle_prefix(file).name))
+    files = files or _survey(file for file in siblings if file.name.startswith(f"{path.name}-"))
+    if not files:
+        folder = next(parent for parent in path.absolute().parents if parent.is_dir())
+        raise CheckpointError(f"{path} does not exist\n{_contents(folder)}")
+    return _readers(files)
+
+
+def _choose(path: Path, readers: Readers) -> ForeignCheckpoint:
+    if len(readers) > 1:
+        names = sorted((one.name for one in readers), key=natural_order)
+        raise CheckpointError(
+            f"{path} holds {len(readers)} checkpoints: {listing(names, limit=20)}\n"
+            f"Name one of them, such as {next(one for one in readers if one.name == names[-1])}"
+        )
+    if not readers:
+        folder = path if path.is_dir() else path.parent
+        raise CheckpointError(f"no weights found at {path}\n{_contents(folder)}\nReadable are: {_FORMATS}.")
+    (read,) = readers.values()
+    return read()
+
+
+def _survey(paths: Iterable[Path]) -> Files:
+    # `.pdiparams.info` is a pickle of notes beside an inference model.
+    files = sorted(path for path in paths if path.is_file() and not path.name.endswith(".pdiparams.info"))
+    return {file: kind for file in files if (kind := recognise(file))}
+
+
+def _set_of(file: Path) -> Files:
+    """A file, and the others that were written with it."""
+    kind = recognise(file)
+    if kind is None:
+        raise CheckpointError(f"{file} is not a checkpoint, or its beginning is damaged\nReadable are: {_FORMATS}.")
+    if kind is Kind.BUNDLE_POINTER:
+        return _survey(other for other in file.parent.iterdir() if BUNDLE_FILE.fullmatch(other.name))
+    if file.suffix in (*_PAIR, ".pdmodel") and kind in (Kind.PICKLE, Kind.PROGRAM):
+        namesakes = _survey(file.with_suffix(suffix) for suffix in (*_PAIR, ".pdmodel", ".pdiparams"))
+        if kind is Kind.PICKLE:
+            return {other: held for other, held in namesakes.items() if held is not Kind.RECORDS}
+        if len(namesakes) > 1:
+            return namesakes
+    if kind not in (Kind.RECORDS, Kind.PROGRAM):
+        return {file: kind}
+
+    around = _survey(file.parent.iterdir())
+    programs, records = _of_kind(around, Kind.PROGRAM), _of_kind(around, Kind.RECORDS)
+    if kind is Kind.PROGRAM:
+        programs = [file]
+    elif len(read_records(file)) > 1:
+        records = [file]
+    else:
+        records = [other for other in records if len(read_records(other)) == 1]
+    return dict.fromkeys(records, Kind.RECORDS) | dict.fromkeys(programs, Kind.PROGRAM)
+
+
+def _readers(files: Files) -> Readers:
+    readers: Readers = {}
+    readers |= {file: partial(read_safetensors, file) for file in _of_kind(files, Kind.SAFETENSORS)}
+    readers |= {file: partial(read_npz, file) for file in _of_kind(files, Kind.NPZ)}
+    programs = _of_kind(files, Kind.PROGRAM)
+
+    saves: dict[Path, list[Path]] = {}
+    for file in sorted(_of_kind(files, Kind.PICKLE), key=lambda file: file.suffix == ".pdopt"):
+        saves.setdefault(file.with_suffix(".pdparams") if file.suffix in _PAIR else file, []).append(file)
+    readers |= {save[0]: partial(_read_save, save, programs) for save in saves.values()}
+
+    if prefixes := sorted({_bundle_prefix(file) for file in _of_kind(files, Kind.BUNDLE)}):
+        latest = latest_prefix(prefixes)
+        readers |= {prefix: partial(read_bundle, prefix) for prefix in ([latest] if latest else prefixes)}
+
+    if records := _of_kind(files, Kind.RECORDS):
+        for found in read_fluid(records, programs):
+            name = found.path / next(iter(found.tensors)) if found.path.is_dir() else found.path
+            readers[name] = partial(replace, found)
+    return readers
+
+
+def _read_save(pickles: list[Path], programs: list[Path]) -> ForeignCheckpoint:
+    program = pickles[0].with_suffix(".pdmodel")
+    return read_pickles(pickles, read_program(program).uses if program in programs else ())
+
+
+def _of_kind(files: Files, kind: Kind) -> list[Path]:
+    return [file for file, held in files.items() if held is kind]
+
+
+def _bundle_prefix(file: Path) -> Path:
+    part = BUNDLE_FILE.fullmatch(file.name)
+    return file.parent / part["prefix"] if part else file
+
+
+def _contents(folder: Path) -> str:
+    names = sorted(os.listdir(folder), key=natural_order)
+    return f"{folder} holds: {listing(names, limit=20)}" if names else f"{folder} is empty."

@@ -1,1 +1,0 @@
-"""Other tools' checkpoints in, models out."""

@@ -1,0 +1,98 @@
+"""One start: its processes from their birth to the verdict on how it ended."""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from textwrap import indent
+
+from resumer.launch import rendezvous
+from resumer.launch.child_status import ChildStatus, Phase
+from resumer.launch.process import Process
+
+GRACE = 5.0  # seconds in which ranks may end by themselves, once the job cannot go on
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int
+    summary: str = ""
+    """What happened, in a few words."""
+    evidence: str = ""
+    """An error or stacks that nobody has printed yet."""
+    explained: bool = True
+    """Whether what is printed tells all without the summary."""
+
+
+class Job:
+    def __init__(self, children: Sequence[Process]) -> None:
+        self.children = list(children)
+
+    @property
+    def phase(self) -> Phase:
+        return self.children[0].status.phase
+
+    @property
+    def is_over(self) -> bool:
+        return all(child.returncode is not None for child in self.children)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a rank is gone that the others may wait for. None is needed after the last save."""
+        return any(child.returncode is not None and child.status.phase != "leaving" for child in self.children)
+
+    def ending(self) -> Ending:
+        """Kill what still runs. The first cause gives the exit code, as it would in a single process."""
+        ended = [child for child in self.children if child.returncode is not None]
+        for child in self.children:
+            child.end()
+        if not ended:
+            return Ending(128 + signal.SIGINT)
+        first = min(ended, key=_blame)
+        code, who = first.returncode or 0, self._name(first)
+        if code < 0:
+            hint = ", perhaps for want of memory" * (-code == signal.SIGKILL)
+            return Ending(128 - code, f"{who} was killed by {_signal_name(-code)}{hint}", first.last_words, False)
+        if code == 0 and len(ended) < len(self.children):
+            return Ending(1, f"{who} left before the others", explained=False)
+        all_say_so = all(child.status.read("error") == first.status.read("error") != "" for child in self.children)
+        explained = len(self.children) == 1 or code != 1 or all_say_so
+        return Ending(code, f"{who} failed with exit code {code}", first.last_words, explained)
+
+    def hung(self, complaint: str) -> Ending:
+        """Take everyone's stacks, and kill them."""
+        stacks = [
+            f"stacks of {self._name(child)}, {whose}:\n{indent(text.rstrip(), '  ')}\n"
+            for child in self.children
+            for whose, text in child.stacks().items()
+        ]
+        for child in self.children:
+            child.end()
+        return Ending(1, f"training made {complaint} and was killed", "".join(stacks), explained=False)
+
+    def _name(self, child: Process) -> str:
+        return f"rank {child.status.rank}" if len(self.children) > 1 else "training"
+
+
+def _blame(child: Process) -> tuple[bool, bool, bool, float]:
+    """Sorts the first cause to the front. A rank that failed may well take longer to exit than its victims."""
+    left_in_order = child.status.phase == "leaving" and (child.returncode or 0) >= 0 and not child.last_words
+    return left_in_order, child.lost_a_peer, child.returncode == 0, child.ended_at or time.monotonic()
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+@contextmanager
+def started(command: Sequence[str], ranks: int) -> Iterator[Job]:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="resumer-", ignore_cleanup_errors=True))
+        children = []
+        for rank, environment in enumerate(rendezvous.environments(ranks)):
+            children.append(Process(command, environment, ChildStatus(os.getpid(), folder, rank, ranks)))
+            stack.callback(children[-1].end)
+        yield Job(children)

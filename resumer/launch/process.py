@@ -1,0 +1,111 @@
+"""One child process, as its launcher sees it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from resumer.distributed.lifetime import signals_held
+from resumer.launch.child_status import DUMP_SIGNAL, ChildStatus
+
+_DYING_WORDS = re.compile(rb"terminate called|libc\+\+abi: terminating")
+_LOST_A_PEER = re.compile(r"gloo/transport/|TCP (receive|send) error")
+_DUMP_WAIT = 2.0
+
+
+class Process:
+    """Runs in a session of its own, so that a terminal's Ctrl-C reaches it only once: through the launcher."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], status: ChildStatus) -> None:
+        self.status = status
+        self.ended_at: float | None = None
+        self._withheld = b""
+        with signals_held():  # until the child has handlers; these threads leave signals to the main one for good
+            self._popen = subprocess.Popen(
+                command,
+                env={**os.environ, **environment, **status.as_environment()},
+                stdin=subprocess.DEVNULL if status.rank else None,
+                stderr=subprocess.PIPE if status.ranks > 1 else None,
+                start_new_session=True,
+            )
+            self._waiter = threading.Thread(target=self._wait, daemon=True)
+            self._relay = threading.Thread(target=self._relay_stderr, daemon=True)
+            self._waiter.start()
+            self._relay.start()
+
+    def _wait(self) -> None:
+        self._popen.wait()
+        self.ended_at = time.monotonic()
+
+    def _relay_stderr(self) -> None:
+        """Paddle may abort when a peer dies. Its words are held back until it is known who died first."""
+        if self._popen.stderr is None:
+            return
+        with self._popen.stderr as pipe:
+            while chunk := os.read(pipe.fileno(), 65536):
+                found = _DYING_WORDS.search(chunk)
+                cut = 0 if self._withheld else found.start() if found else len(chunk)
+                self._withheld += chunk[cut:]
+                with suppress(OSError, ValueError):
+                    sys.stderr.buffer.write(chunk[:cut])
+                    sys.stderr.buffer.flush()
+
+    @property
+    def returncode(self) -> int | None:
+        """Negative for a signal."""
+        return None if self.ended_at is None else self._popen.returncode
+
+    @property
+    def last_words(self) -> str:
+        """What a rank would have printed as it failed, had it been alone."""
+        return self.status.read("error") + self._withheld.decode(errors="replace")
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return bool(_LOST_A_PEER.search(self.status.read("error") or self.last_words))
+
+    def send(self, number: int) -> None:
+        if self.ended_at is None and os.name == "posix":  # on Windows the console itself gives Ctrl-C to everyone
+            self._popen.send_signal(number)
+
+    def send_to_group(self, number: int) -> None:
+        """To its data workers too, and whatever else it has started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._popen.pid, number)
+
+    def end(self) -> None:
+        """Kill it if it still runs. After a death, also kill what it left behind, which may hold the run's lock."""
+        if os.name == "posix" and (self.returncode is None or self.returncode < 0):
+            self.send_to_group(signal.SIGKILL)
+        self._popen.kill()
+        self._waiter.join()
+        self._relay.join(1)  # something that it started may keep the pipe open
+
+    def stacks(self) -> dict[str, str]:
+        """Of all its threads and those of its forked workers, by process. A process may not survive being asked."""
+        if self.ended_at is not None:
+            return {}
+        workers: list[int] = []
+        with suppress(OSError):  # only Linux tells
+            workers += map(int, Path(f"/proc/{self._popen.pid}/task/{self._popen.pid}/children").read_text().split())
+        stacks = {f"process {self._popen.pid}": self._dump(self._popen.pid, _DUMP_WAIT) or "(no stacks to be had)"}
+        return stacks | {f"worker {pid}": text for pid in workers if (text := self._dump(pid, _DUMP_WAIT / 4))}
+
+    def _dump(self, pid: int, patience: float) -> str:
+        if DUMP_SIGNAL is None:
+            return ""
+        known, text, deadline = len(self.status.read("stacks")), "", time.monotonic() + patience
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, DUMP_SIGNAL)
+            while time.monotonic() < deadline:
+                time.sleep(0.05)
+                before, text = text, self.status.read("stacks")[known:]
+                if text and text == before:
+                    break
+        return text

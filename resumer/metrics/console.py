@@ -1,0 +1,111 @@
+"""Lines for people: on the screen, with a progress bar if that is a terminal, and in train.log."""
+
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from resumer.metrics.appender import Appender
+
+
+def duration_text(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{whole:02d}"
+
+
+def metrics_text(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def emit(text: str, stream: TextIO) -> None:
+    """Print, whatever the locale. Ctrl-C also ends a `| tee`, and a dead pipe must not cost the save."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        text = text.replace("→", "->").encode(encoding, "backslashreplace").decode(encoding)
+    with suppress(OSError, ValueError):
+        print(text, file=stream, flush=True)
+
+
+class Console:
+    """Silent unless `speaks`. Lines said before train.log may be opened are kept for it."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks, self._lock = speaks, threading.RLock()
+        self._log: Appender | None = None
+        self._unlogged: list[bytes] = []
+        self._bar: Any = None
+        self.has_bar = speaks and sys.stdout is not None and sys.stdout.isatty()
+
+    def open_log(self, path: Path) -> None:
+        self._log = Appender(path)
+        self._log.append(b"".join(self._unlogged))
+
+    def say(self, text: str) -> None:
+        self._tell(text, sys.stdout)
+
+    def warn(self, text: str) -> None:
+        self._tell(f"warning: {text}", sys.stderr)
+
+    def note(self, text: str) -> None:
+        """For train.log alone."""
+        self._tell(text, None)
+
+    def _tell(self, text: str, stream: TextIO | None) -> None:
+        if not self._speaks:
+            return
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        entry = "".join(f"{stamp}  {line}\n" for line in text.splitlines()).encode(errors="replace")
+        with self._lock:
+            self._log.append(entry) if self._log else self._unlogged.append(entry)
+            if stream and self._bar:
+                with suppress(OSError, ValueError):
+                    self._bar.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            elif stream:
+                emit(text, stream)
+
+    def draw(self, step: int, total: int | None, before: str, after: str) -> None:
+        """Show the progress bar between two texts."""
+        with self._lock, suppress(OSError, ValueError):
+            if self._bar is None:
+                self._bar = _new_bar()
+            self._bar.update(self._bar.task_ids[0], completed=step, total=total, before=before, after=after)
+            self._bar.start()
+            self._bar.refresh()
+
+    def hide_bar(self) -> None:
+        with self._lock, suppress(OSError, ValueError):
+            bar, self._bar = self._bar, None
+            if bar:
+                bar.stop()
+
+    def close(self) -> None:
+        self.hide_bar()
+        if self._log:
+            self._log.close()
+            self._log = None
+
+
+def _new_bar() -> Any:
+    from rich import console, progress, table
+
+    class CursorStays(console.Console):
+        def show_cursor(self, show: bool = True) -> bool:
+            return False  # a kill -9 would leave it hidden
+
+    rest = table.Column(no_wrap=True, overflow="ellipsis", ratio=1)
+    bar = progress.Progress(
+        progress.TextColumn("{task.fields[before]}", markup=False),
+        progress.BarColumn(bar_width=12),
+        progress.TextColumn("{task.fields[after]}", markup=False, table_column=rest),
+        console=CursorStays(file=sys.stdout, force_jupyter=False),
+        auto_refresh=False,
+        transient=True,
+        expand=True,
+    )
+    bar.add_task("", before="", after="")
+    return bar

@@ -1,0 +1,76 @@
+"""metrics.jsonl and the two TensorBoard runs of a run folder."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from resumer.checkpoint.manifest import CurveMark
+from resumer.metrics import events
+from resumer.metrics.appender import Appender
+from resumer.runfolder import curve_files
+
+
+class Curves:
+    """Until it is opened, and so on every rank but the chief, it takes everything and writes nothing."""
+
+    def __init__(self, run: Path, step: Callable[[], int], warn: Callable[[str], None]) -> None:
+        self._run, self._warn = run, warn
+        self._files: dict[str, Appender] = {}
+        self._ends: dict[str, tuple[int, bytes]] = {}  # each file's size and last bytes
+        self._events: dict[str, str] = {}
+        self.writers = {
+            split: events.Writer(str(run / "summaries" / split), partial(self._write_event, split), step)
+            for split in curve_files.SPLITS
+        }
+
+    def open(self, marks: Mapping[str, CurveMark], step: int) -> None:
+        """Remove what was written after the checkpoint that has these marks, and go on from there."""
+        self.close()
+        number = curve_files.next_number(self._run)  # a new name, for a TensorBoard that has read the old files
+        curve_files.cut(self._run, marks, step)
+        self._ends = {}
+        for name in curve_files.names(self._run):
+            if size := (self._run / name).stat().st_size:
+                self._ends[name] = size, curve_files.tail_of(self._run / name, size)
+            elif name != curve_files.METRICS:
+                (self._run / name).unlink()
+        self._events = {split: curve_files.event_file(split, number) for split in curve_files.SPLITS}
+        self._files = {n: Appender(self._run / n, self._failed) for n in (curve_files.METRICS, *self._events.values())}
+        self._write(curve_files.METRICS, b"")
+        for split in curve_files.SPLITS:
+            self._write_event(split, events.opening())
+
+    def row(self, split: str, step: int, values: Mapping[str, float], timings: Mapping[str, float]) -> None:
+        """Timings stay out of metrics.jsonl, which so repeats byte for byte. JSON has no NaN, so there it is null."""
+        row = {"step": step, "split": split} | {k: v if math.isfinite(v) else None for k, v in values.items()}
+        self._write(curve_files.METRICS, json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
+        self._write_event(split, events.scalars(step, {**values, **timings}))
+
+    def text(self, tag: str, text: str) -> None:
+        """Shown as it is: TensorBoard reads Markdown, except in an indented block."""
+        self.writers["train"].add_text(tag, "\n".join("    " + line for line in text.splitlines()))
+
+    def marks(self) -> dict[str, CurveMark]:
+        return {name: curve_files.mark(*end) for name, end in self._ends.items()}
+
+    def open_files(self) -> list[Path]:
+        """What must be made durable before a checkpoint with `marks` is."""
+        return [file.path for file in self._files.values()]
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+        self._files, self._events = {}, {}
+
+    def _write_event(self, split: str, record: bytes) -> None:
+        self._write(self._events.get(split, ""), record)
+
+    def _write(self, name: str, data: bytes) -> None:
+        if name in self._files and self._files[name].append(data):
+            size, tail = self._ends.get(name, (0, b""))
+            self._ends[name] = size + len(data), (tail + data[-curve_files.TAIL :])[-curve_files.TAIL :]
+
+    def _failed(self, path: Path, error: OSError) -> None:
+        self._warn(f"cannot write {path.name}: {error.strerror}; what is logged waits in memory until that works")

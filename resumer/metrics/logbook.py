@@ -1,0 +1,107 @@
+"""Turns steps into rows, lines and the progress bar."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from resumer.metrics.console import Console, duration_text, metrics_text
+from resumer.metrics.curves import Curves
+from resumer.metrics.means import Means
+
+_LINE_EVERY = 2.0  # seconds between rows that are also printed
+_DRAW_EVERY = 0.2
+
+
+@dataclass
+class Pace:
+    """Work done in this start, and the time that it took. Steps from before a resume never count."""
+
+    steps: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+
+    def rates(self) -> dict[str, float]:
+        counts = {"steps_per_second": self.steps, "samples_per_second": self.samples}
+        return {name: count / self.seconds for name, count in counts.items() if count and self.seconds}
+
+    def seconds_for(self, steps: int | None) -> float | None:
+        return None if steps is None or not self.steps else steps * self.seconds / self.steps
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where the run is, for display."""
+
+    step: int
+    epoch: int | None
+    steps_left: int | None
+    seconds: float  # since this start
+
+    @property
+    def total(self) -> int | None:
+        return None if self.steps_left is None else self.step + self.steps_left
+
+    def __str__(self) -> str:
+        of = f"/{self.total}" if self.total else ""
+        return f"step {self.step}{of}" + ("" if self.epoch is None else f"  epoch {self.epoch}")
+
+
+class Logbook:
+    def __init__(self, console: Console, curves: Curves) -> None:
+        self._console, self._curves = console, curves
+        self._window = Means()
+        self._since_row, self.since_start = Pace(), Pace()
+        self.latest: dict[str, dict[str, float]] = {"train": {}, "validation": {}}
+        self._validated_at: int | None = None
+        self._next_line = self._next_draw = 0.0
+
+    def count(self, samples: int, seconds: float) -> None:
+        for pace in (self._since_row, self.since_start):
+            pace.steps, pace.samples, pace.seconds = pace.steps + 1, pace.samples + samples, pace.seconds + seconds
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self._window.add(metrics)
+
+    def write_row(self, standing: Standing, rates: Mapping[str, float]) -> None:
+        """The means since the last row, with the rates that this step's update used."""
+        self.latest["train"] = self._window.values()
+        row = self.latest["train"] | {name: rate for name, rate in rates.items() if name not in self.latest["train"]}
+        self._curves.row("train", standing.step, row, self._since_row.rates())
+        if standing.seconds >= self._next_line:
+            self._next_line = standing.seconds + _LINE_EVERY
+            tell = self._console.note if self._console.has_bar else self._console.say
+            tell("  ".join(filter(None, (str(standing), metrics_text(row), self._pace_text(standing)))))
+        self._window, self._since_row = Means(), Pace()
+
+    def write(self, split: str, step: int, metrics: dict[str, float], remark: str = "") -> None:
+        """A row of values that are complete as they are."""
+        self._curves.row(split, step, metrics, {})
+        if split == "validation":
+            self.latest[split] = (self.latest[split] if self._validated_at == step else {}) | metrics
+            self._validated_at = step
+            self._console.say(f"step {step}  validation  {metrics_text(metrics)}{remark}")
+
+    def wants_drawing(self, seconds: float) -> bool:
+        return self._console.has_bar and seconds >= self._next_draw
+
+    def draw(self, standing: Standing) -> None:
+        self._next_draw = standing.seconds + _DRAW_EVERY
+        after = "  ".join(filter(None, (self._pace_text(standing), metrics_text(self.latest["train"]))))
+        self._console.draw(standing.step, standing.total, str(standing), after)
+
+    def _pace_text(self, standing: Standing) -> str:
+        speed = self.since_start.rates().get("steps_per_second")
+        # By the wall clock, as validating and saving take their time too.
+        left = Pace(self.since_start.steps, 0, standing.seconds).seconds_for(standing.steps_left)
+        parts = (
+            speed and f"{speed:.{0 if speed >= 100 else 1 if speed >= 1 else 3}f} steps/s",
+            left and f"{duration_text(left)} left",
+        )
+        return "  ".join(part for part in parts if isinstance(part, str))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"window": self._window.state_dict(), "latest": self.latest}
+
+    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._window.set_state_dict(saved["window"])
+        self.latest = saved["latest"]

@@ -1,0 +1,88 @@
+"""Whose account of the run holds, the run folder's or the mirror's, and which checkpoints belong to it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.checkpoint.manifest import DamageError, Manifest
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.errors import ConfigError
+from resumer.mirror.survey import Survey
+from resumer.runfolder.folder import RunFolder, RunRecord
+
+
+def owed_note(folder: RunFolder) -> Path:
+    """A file that is there from a `resumer rewind` until the mirror has heard of it."""
+    return folder.path / "mirror-owed-a-rewind"
+
+
+def local_manifests(folder: RunFolder) -> dict[int, Manifest | None]:
+    """By rising step; None for one that is damaged."""
+
+    def read(step: int, path: Path) -> Manifest | None:
+        try:
+            checkpoint = StoredCheckpoint.open(path)
+        except DamageError:
+            return None
+        return checkpoint.manifest if checkpoint.step == step else None
+
+    return {step: read(step, path) for step, path in folder.steps().items()}
+
+
+def check_same_run(ours: RunRecord, survey: Survey, mirror: str) -> None:
+    if survey.record and survey.record.run_id != ours.run_id:
+        raise ConfigError(
+            f"the mirror {mirror} belongs to another run ({survey.record.run_id[:8]}; this is {ours.run_id[:8]}).\n"
+            "Give this run a checkpoint.mirror of its own, or continue that one in an empty run_dir."
+        )
+
+
+def belongs(manifest: Manifest | None, record: RunRecord) -> bool:
+    return bool(
+        manifest and manifest.run_id == record.run_id and record.admits(manifest.progress.step, manifest.rewinds)
+    )
+
+
+def rewound_elsewhere(ours: RunRecord, survey: Survey) -> bool:
+    """Whether the mirror knows of a rewind that the run folder does not."""
+    theirs = survey.record
+    if theirs is None or theirs.rewinds != ours.rewinds:
+        return theirs is not None and theirs.rewinds > ours.rewinds
+    return bool(ours.rewinds) and survey.record_is_stored and _target(theirs) != _target(ours)
+
+
+def _target(record: RunRecord) -> tuple[int, int] | None:
+    return max(record.standing, default=None)
+
+
+def last_shared(local: Mapping[int, Manifest | None], ours: RunRecord, theirs: RunRecord) -> int | None:
+    """After a rewind elsewhere: the newest local step that is still part of the run."""
+    # If each side counted a rewind of its own, the count in a manifest proves nothing.
+    strict = replace(theirs, rewinds=max(theirs.rewinds, ours.rewinds + 1))
+    return max((step for step, manifest in local.items() if belongs(manifest, strict)), default=None)
+
+
+def merged(ours: RunRecord, survey: Survey) -> RunRecord:
+    """The run folder's record, widened to the checkpoints that only the mirror has.
+
+    A rewind names those that it left in the run folder. All that led up to one of them stands too.
+    """
+    theirs = survey.record
+    if theirs is None:
+        return ours
+    if theirs.rewinds == ours.rewinds:
+        further = set(theirs.standing)
+    else:
+        shared = [step for step, count in ours.standing if count <= theirs.rewinds and theirs.admits(step, count)]
+        earlier = (copy.manifest for step, copy in survey.checkpoints.items() if step < max(shared, default=0))
+        further = {(m.progress.step, m.rewinds) for m in earlier if m and belongs(m, theirs)}
+    return replace(ours, standing=tuple(sorted({*ours.standing, *further})))
+
+
+def supersedes(one: Manifest, other: Manifest) -> bool:
+    """Of two saves of one step, whether `one` is the later. Clocks differ by machine, so they come last."""
+
+    def order(manifest: Manifest) -> tuple[int, int, float]:
+        return manifest.rewinds, -len(manifest.progress.owed), manifest.created
+
+    return order(one) > order(other)

@@ -1,0 +1,121 @@
+"""A store that cannot hang its caller, and whose errors hold no credentials."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+from resumer.errors import ResumerError, StorageError
+from resumer.mirror.address import Address
+from resumer.mirror.stores import CHUNK, block_size, store_at
+
+T = TypeVar("T")
+
+PATIENCE = 20.0  # seconds without a sign of life, besides the time for the bytes in flight
+_SLOWEST_LINE = 100e3  # bytes a second
+_SLOWEST_COPY = 2e6
+_PAUSES = (0.2, 0.8)
+_POLL = 0.1
+
+
+class MirrorError(StorageError):
+    """The mirror failed or did not answer; it may do better later."""
+
+
+class _Call(Generic[T]):
+    """One operation. It runs on a daemon thread, since a hung socket or mount cannot be interrupted."""
+
+    result: T
+
+    def __init__(self, patience: float) -> None:
+        self.done, self.given_up = threading.Event(), False
+        self.error: Exception | None = None
+        self._patience, self._heard = patience, time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._heard + self._patience
+
+    def fed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Each chunk taken is a sign of life, and a place to end a write that nobody waits for."""
+        for chunk in chunks:
+            self._heard = time.monotonic()
+            if self.given_up:
+                raise MirrorError("the upload was given up")
+            yield chunk
+
+    def run(self, operation: Callable[["_Call[T]"], T]) -> None:
+        try:
+            self.result = operation(self)
+        except Exception as error:  # every file system has its own kinds
+            self.error = error
+        self.done.set()
+
+
+class Link:
+    """All that fails here raises MirrorError. `waiting` is called again and again while the mirror is being used."""
+
+    def __init__(self, address: Address, waiting: Callable[[], None] = lambda: None) -> None:
+        self.shown, self._scrub, self._store = address.shown, address.scrub, store_at(address)
+        self._waiting, self._closed = waiting, threading.Event()
+
+    def close(self) -> None:
+        """From any thread: stop waiting for what is under way, and begin nothing more."""
+        self._closed.set()
+
+    def create(self) -> None:
+        self._retried(lambda _: self._store.create())
+
+    def files(self, name: str) -> dict[str, int]:
+        return self._retried(lambda _: self._store.files(name))
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        def exactly(_: object) -> bytes:
+            data = self._store.read(name, start, end)
+            if len(data) != end - start:  # the line's fault, or a change under way, but no damage
+                raise OSError(f"{name} came with {len(data):,} bytes, not {end - start:,}")
+            return data
+
+        return self._retried(exactly, (end - start) / _SLOWEST_LINE)
+
+    def chunks(self, name: str, size: int) -> Iterator[bytes]:
+        return (self.read(name, start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
+
+    def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
+        """Tried once, as `chunks` cannot be had again. A ResumerError from `chunks` comes through as it is."""
+        seconds = min(size, block_size(size)) / _SLOWEST_LINE
+        self._retried(lambda call: self._store.write(name, call.fed(chunks), size), seconds, once=True)
+
+    def put(self, name: str, data: bytes) -> None:
+        self._retried(lambda _: self._store.write(name, [data], len(data)), len(data) / _SLOWEST_LINE)
+
+    def copy(self, source: str, target: str, size: int) -> None:
+        self._retried(lambda _: self._store.copy(source, target, size), size / _SLOWEST_COPY)
+
+    def remove(self, name: str) -> None:
+        self._retried(lambda _: self._store.remove(name))
+
+    def _retried(self, operation: Callable[[_Call[T]], T], seconds: float = 0.0, once: bool = False) -> T:
+        for pause in (0.0,) if once else (0.0, *_PAUSES):
+            if self._closed.wait(pause):
+                raise MirrorError("the connection was closed")
+            call = self._awaited(operation, PATIENCE + seconds)
+            if call.error is None:
+                return call.result
+            if isinstance(call.error, ResumerError):
+                raise call.error
+        # Raised outside any handler, so the library's exception, which may quote the URL, is not chained to it.
+        raise MirrorError(self._scrub(" ".join(f"{type(call.error).__name__}: {call.error}".split())))
+
+    def _awaited(self, operation: Callable[[_Call[T]], T], patience: float) -> _Call[T]:
+        call: _Call[T] = _Call(patience)
+        threading.Thread(target=call.run, args=(operation,), name="resumer-mirror-call", daemon=True).start()
+        try:
+            self._waiting()
+            while not call.done.wait(_POLL):
+                if call.is_overdue or self._closed.is_set():
+                    raise MirrorError(f"no answer for {patience:.0f} s")
+                self._waiting()
+        finally:
+            call.given_up = True
+        return call

@@ -1,0 +1,177 @@
+"""Brings a mirror up to a run folder. A pass may be cut at any point: the next takes stock and does the rest."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import xxhash
+
+from resumer.checkpoint import disk, records
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint.manifest import CurveMark, DamageError, FileEntry, Manifest
+from resumer.config.schema import CheckpointSettings
+from resumer.errors import ResumerError, StorageError
+from resumer.mirror import curves, lineage, survey
+from resumer.mirror.link import Link
+from resumer.mirror.stores import CHUNK
+from resumer.mirror.survey import Copy, Survey
+from resumer.mirror.voice import Voice
+from resumer.runfolder import retention
+from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
+
+_MODEL = manifests.file_name("model", 0, "safetensors")
+
+
+class AheadError(ResumerError):
+    """The mirror knows more than the run folder, so writing to it would undo something."""
+
+
+class Publisher:
+    """Without `settings` nothing is pruned, and only the newest checkpoint is sent."""
+
+    def __init__(self, folder: RunFolder, link: Link, settings: CheckpointSettings | None, voice: Voice) -> None:
+        self._folder, self._link, self._settings, self._voice = folder, link, settings, voice
+        self._copies: dict[int, Copy] = {}
+        self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
+        self._damaged: list[Manifest] = []
+
+    @property
+    def newest_step(self) -> int | None:
+        """The newest checkpoint that the mirror was last seen to hold."""
+        return max(list(self._copies), default=None)
+
+    def publish(self, is_outdated: Callable[[], bool] = lambda: False) -> None:
+        """One pass. Once it `is_outdated`, checkpoints that are kept only for being recent are left to the next."""
+        ours, local = self._folder.record(), lineage.local_manifests(self._folder)
+        if ours is None or ours.pending or ours != self._folder.record():
+            return  # a rollback is moving things, and asks for a pass when it is done
+        found = survey.take(self._link, self._copies)
+        record = self._agree(ours, found)
+        self._tidy(record, found)
+        own = {step: m for step, m in local.items() if m and lineage.belongs(m, record) and m not in self._damaged}
+        newest = own[max(own)] if own else None
+        if self._copies and max(self._copies) > max(local, default=-1):
+            raise AheadError(f"it is at step {self.newest_step}, further than {self._folder.shown}")
+        if max(own, default=-1) >= max(self._copies, default=-1):
+            marks, (rewinds, sent) = newest.curves if newest else {}, self._sent_curves
+            curves.send(self._link, found.curves, self._folder.path, marks, sent if rewinds == record.rewinds else {})
+            self._sent_curves = record.rewinds, marks
+        for step, is_essential in self._missing(own, newest) if newest else ():
+            if is_essential or not is_outdated():
+                self._send(own[step])
+        self._prune()
+
+    def _agree(self, ours: RunRecord, found: Survey) -> RunRecord:
+        """run.json goes first: from then on nothing that a rewind abandoned can come back."""
+        lineage.check_same_run(ours, found, self._link.shown)
+        if lineage.rewound_elsewhere(ours, found):
+            raise AheadError("the run was rewound elsewhere")
+        record = lineage.merged(ours, found)
+        if record != found.record or not found.record_is_stored:
+            self._link.put(survey.RECORD, records.encode(record, indent=2))
+        disk.remove(lineage.owed_note(self._folder))
+        return record
+
+    def _tidy(self, record: RunRecord, found: Survey) -> None:
+        checkpoints = found.checkpoints
+        self._copies = {s: c for s, c in checkpoints.items() if c.looks_whole and lineage.belongs(c.manifest, record)}
+        for copy in found.leftovers:
+            self._remove(copy)
+        unwanted = [copy for step, copy in checkpoints.items() if step not in self._copies]
+        for label, whole in (("rewound", True), ("damaged", False)):
+            if leaving := [copy for copy in unwanted if copy.looks_whole == whole]:
+                self._set_aside(leaving, f"set-aside/{record.rewinds:04d}-{label}", found.curves if whole else {})
+
+    def _set_aside(self, leaving: list[Copy], aside: str, curve_files: Mapping[str, int]) -> None:
+        for name, size in curve_files.items():
+            self._link.copy(name, f"{aside}/{name}", size)
+        for copy in leaving:
+            self._move(copy, f"{aside}/{checkpoint_name(copy.step)}")
+        steps = ", ".join(str(copy.step) for copy in leaving)
+        self._voice.say(f"set aside on the mirror: step{'s' * (len(leaving) > 1)} {steps}, in {aside}")
+
+    def _missing(self, own: dict[int, Manifest], newest: Manifest) -> list[tuple[int, bool]]:
+        """The steps to send, the newest first, each with whether it is kept for more than being recent."""
+        kept = self._reasons({*own, *self._copies}, newest) if self._settings else {newest.progress.step: ["newest"]}
+        missing = []
+        for step, manifest in reversed(own.items()):
+            theirs = self._copies[step].manifest if step in self._copies else None
+            differs = theirs is None or (manifest.created, manifest.files) != (theirs.created, theirs.files)
+            if (
+                kept.get(step)
+                and differs
+                and (not theirs or manifest is newest or lineage.supersedes(manifest, theirs))
+            ):
+                missing.append((step, kept[step] != ["recent"]))
+        return missing
+
+    def _reasons(self, steps: set[int], newest: Manifest) -> dict[int, list[str]]:
+        assert self._settings
+        unsound = {step for step, copy in self._copies.items() if copy.manifest and not copy.manifest.finite}
+        finite = () if newest.finite else steps - unsound
+        return retention.reasons_to_keep(steps, newest.progress, retention.Rules.of(self._settings), finite)
+
+    def _prune(self) -> None:
+        """By what the mirror holds, not by what the run folder does: a new machine has few of the kept ones."""
+        if self._settings and self._copies and (newest := self._copies[max(self._copies)].manifest):
+            for step, reasons in self._reasons(set(self._copies), newest).items():
+                if not reasons:
+                    self._remove(self._copies.pop(step))
+
+    def _send(self, manifest: Manifest) -> None:
+        step = manifest.progress.step
+        path = self._folder.checkpoint(step)
+        try:
+            with ExitStack() as stack:
+                # All are opened first, and so stay readable if retention removes them during a slow upload.
+                raw = (path / manifests.NAME).read_bytes()
+                files = {name: stack.enter_context((path / name).open("rb")) for name in manifest.files}
+                self._upload(manifests.decode(raw, path), raw, files)
+        except (FileNotFoundError, DamageError) as error:
+            now = lineage.local_manifests(self._folder).get(step)
+            if now and now.created == manifest.created:  # else it was pruned or saved again, and a pass is due anyway
+                self._damaged.append(manifest)
+                self._voice.warn(f"step {step} is damaged in {self._folder.shown}, so it is not mirrored: {error}")
+                raise StorageError(f"step {step} could not be read") from None
+
+    def _upload(self, manifest: Manifest, raw: bytes, files: Mapping[str, BinaryIO]) -> None:
+        step = manifest.progress.step
+        place, old = survey.place_of(step), self._copies.get(step)
+        if manifest.files.keys() != files.keys():
+            raise DamageError("its files have changed")
+        if old and old.place == place:
+            old = self._copies[step] = self._move(old, survey.stand_in_of(step))
+        for name, entry in manifest.files.items():
+            self._link.write(f"{place}/{name}", _checked(files[name], name, entry), entry.size)
+        self._link.put(f"{place}/{manifests.NAME}", raw)
+        sizes = {name: entry.size for name, entry in manifest.files.items()} | {manifests.NAME: len(raw)}
+        self._copies[step] = Copy(step, place, sizes, manifest)
+        self._voice.note(f"mirrored step {step}")
+        if old and old.manifest and old.manifest.files.get(_MODEL) != manifest.files.get(_MODEL):
+            # Not a second save of the step: two run folders went their own ways during an outage.
+            self._set_aside([old], f"set-aside/{manifest.rewinds:04d}-diverged", {})
+        elif old:
+            self._remove(old)
+
+    def _move(self, copy: Copy, place: str) -> Copy:
+        for name in sorted(copy.files, key=lambda name: name == manifests.NAME):
+            self._link.copy(f"{copy.place}/{name}", f"{place}/{name}", copy.files[name])
+        self._remove(copy)
+        return Copy(copy.step, place, copy.files, copy.manifest)
+
+    def _remove(self, copy: Copy) -> None:
+        self._link.remove(f"{copy.place}/{manifests.NAME}")  # first, so that what a cut leaves is no checkpoint
+        self._link.remove(copy.place)
+
+
+def _checked(file: BinaryIO, name: str, entry: FileEntry) -> Iterator[bytes]:
+    digest = xxhash.xxh3_64()
+    while True:
+        with disk.reporting(f"read {name}"):
+            chunk = file.read(CHUNK)
+        if not chunk:
+            break
+        digest.update(chunk)
+        yield chunk
+    if digest.hexdigest() != entry.checksum:
+        raise DamageError(f"{name} fails its checksum")

@@ -1,0 +1,87 @@
+"""Takes a rewind to the mirror, from outside a run. Use it with the lock held.
+
+What cannot be done now is left to the next start, which has the config: run.json says what was abandoned.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from resumer.checkpoint import disk
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.config import recording
+from resumer.errors import CheckpointError, ConfigError, ResumerError, StorageError
+from resumer.mirror import lineage, survey
+from resumer.mirror.address import Address
+from resumer.mirror.fetching import Fetch
+from resumer.mirror.link import Link
+from resumer.mirror.publishing import Publisher
+from resumer.mirror.voice import Voice
+from resumer.runfolder import search
+from resumer.runfolder.folder import RunFolder
+
+
+class Errand:
+    """`obstacle` says why the mirror is not used, or no longer."""
+
+    def __init__(self, folder: RunFolder, address: Address, voice: Voice, obstacle: str | None = None) -> None:
+        self._folder, self._address, self._voice = folder, address, voice
+        self.shown, self.obstacle = address.shown, obstacle
+
+    @classmethod
+    def as_recorded(cls, folder: RunFolder, voice: Voice) -> "Errand | None":
+        """For the mirror of the latest start; None if that had none."""
+        for name in ("config.yaml", "config.resolved.yaml"):
+            with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError):
+                text = (folder.path / name).read_text(encoding="utf-8")
+                if text.startswith(recording.HEADER) and (config := yaml.safe_load(text))["checkpoint"]["mirror"]:
+                    address = Address(config["checkpoint"]["mirror"])
+                    return cls(folder, address, voice, _doubt(folder, address, Path(config["run_dir"])))
+        return None
+
+    def catch_up(self, step: int | None) -> None:
+        """Fetch the newest checkpoint, the best and `step`, so that the rewind starts from all that the run has."""
+
+        def newest_whole(candidates: Iterable[tuple[int, Path]]) -> search.Choice:
+            try:
+                return search.choose(self._folder, candidates, lambda _: [], [])
+            except CheckpointError:  # all are damaged, which is a reason to rewind
+                return search.Choice(None)
+
+        def wish(chosen: StoredCheckpoint) -> list[int]:
+            best = chosen.manifest.progress.scores.best
+            return [wanted for wanted in (step, best.step if best else None) if wanted is not None]
+
+        if self.obstacle:
+            return
+        try:
+            link = Link(self._address)
+            if (found := survey.take(link)).record:
+                Fetch(self._folder, link, found, self._voice).choose(newest_whole, wish, may_start_over=True)
+            else:
+                self.obstacle = "it holds no run"
+        except (StorageError, ConfigError) as error:
+            self.obstacle = str(error).splitlines()[0].rstrip(".")
+
+    def owe(self) -> None:
+        """Call before the rewind: it then outranks whatever the mirror turns out to hold."""
+        with disk.reporting(f"write to {self._folder.shown}"):
+            disk.replace(lineage.owed_note(self._folder), b"")
+
+    def deliver(self) -> None:
+        try:
+            if not self.obstacle:
+                Publisher(self._folder, Link(self._address), None, self._voice).publish()
+        except (ResumerError, OSError) as error:
+            self.obstacle = str(error).splitlines()[0].rstrip(".")
+
+
+def _doubt(folder: RunFolder, address: Address, run_dir: Path) -> str | None:
+    if "***" in address.text:
+        return "the run folder does not hold the URL's credentials"
+    # A copy of a run folder has the original's id and config, and must not rewind the original's mirror.
+    if run_dir.expanduser().resolve() != folder.path.resolve():
+        return f"it was set for the run_dir {run_dir}, which from here is not this folder"
+    return None

@@ -1,0 +1,105 @@
+"""What a mirror holds just now. Taking stock only reads."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint import records
+from resumer.checkpoint.manifest import DamageError, Manifest
+from resumer.errors import ConfigError
+from resumer.mirror import curves
+from resumer.mirror.link import Link
+from resumer.runfolder.folder import RunRecord, checkpoint_name
+
+RECORD = "run.json"
+_IN_CHECKPOINT = re.compile(r"(checkpoints/(?:step-([0-9]{8,})|\.step-([0-9]{8,})\.replaced))/([^/]+)")
+
+
+def place_of(step: int) -> str:
+    return f"checkpoints/{checkpoint_name(step)}"
+
+
+def stand_in_of(step: int) -> str:
+    """As in a run folder: where the old copy of a step that is saved twice counts until the new one is whole."""
+    return f"checkpoints/.{checkpoint_name(step)}.replaced"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A checkpoint's folder on the mirror. `manifest` is None if that is absent or cannot be trusted."""
+
+    step: int
+    place: str
+    files: Mapping[str, int]
+    manifest: Manifest | None = None
+
+    @property
+    def is_committed(self) -> bool:
+        return manifests.NAME in self.files
+
+    @property
+    def looks_whole(self) -> bool:
+        """As far as sizes tell. Checksums are checked when it is fetched."""
+        return bool(self.manifest and all(self.files.get(n) == file.size for n, file in self.manifest.files.items()))
+
+
+@dataclass(frozen=True)
+class Survey:
+    record: RunRecord | None
+    """None for a mirror that no run has used."""
+    record_is_stored: bool
+    checkpoints: Mapping[int, Copy]
+    """By rising step; abandoned and damaged ones too."""
+    leftovers: tuple[Copy, ...]
+    """What a cut upload, replacement or removal left behind."""
+    curves: Mapping[str, int]
+
+
+def take(link: Link, known: Mapping[int, Copy] | None = None) -> Survey:
+    """The manifests of `known` copies whose listing has not changed are not read again."""
+    size = link.files(RECORD).get(RECORD)
+    stored = records.if_whole(RunRecord, link.read(RECORD, 0, size)) if size else None
+    copies = [_with_manifest(link, copy, (known or {}).get(copy.step)) for copy in _listed(link)]
+    by_merit = sorted(copies, key=lambda copy: (copy.step, copy.looks_whole, copy.place == place_of(copy.step)))
+    checkpoints = {copy.step: copy for copy in by_merit if copy.is_committed}
+    record, curve_files = stored or _rebuilt(checkpoints), curves.listed(link)
+    if record is None and size is None and (copies or curve_files):
+        raise ConfigError(
+            f"the mirror {link.shown} holds checkpoints or curves that resumer did not put there.\n"
+            "Set checkpoint.mirror to a place of this run's own."
+        )
+    leftovers = tuple(copy for copy in copies if checkpoints.get(copy.step) is not copy)
+    return Survey(record, stored is not None, checkpoints, leftovers, curve_files)
+
+
+def _listed(link: Link) -> list[Copy]:
+    folders: dict[tuple[int, str], dict[str, int]] = {}
+    for name, size in link.files("checkpoints").items():
+        if found := _IN_CHECKPOINT.fullmatch(name):
+            folders.setdefault((int(found[2] or found[3]), found[1]), {})[found[4]] = size
+    return [Copy(step, place, files) for (step, place), files in folders.items()]
+
+
+def _with_manifest(link: Link, copy: Copy, known: Copy | None) -> Copy:
+    if known and (known.place, known.files) == (copy.place, copy.files):
+        return known
+    if copy.is_committed:
+        name = f"{copy.place}/{manifests.NAME}"
+        raw = link.read(name, 0, min(copy.files[manifests.NAME], manifests.MAX_BYTES + 1))
+        with suppress(DamageError):
+            manifest = manifests.decode(raw, f"{copy.place} on the mirror {link.shown}")
+            return replace(copy, manifest=manifest if manifest.progress.step == copy.step else None)
+    return copy
+
+
+def _rebuilt(checkpoints: Mapping[int, Copy]) -> RunRecord | None:
+    """Without run.json, the line that was rewound most often is the run's, with all that precedes it."""
+    found = [copy.manifest for copy in checkpoints.values() if copy.manifest]
+    if not found:
+        return None
+    latest = max(found, key=lambda manifest: (manifest.rewinds, manifest.progress.step))
+    earlier = [m for m in found if m.rewinds < latest.rewinds and m.progress.step < latest.progress.step]
+    standing = tuple((manifest.progress.step, manifest.rewinds) for manifest in earlier)
+    return RunRecord(run_id=latest.run_id, rewinds=latest.rewinds, standing=standing)

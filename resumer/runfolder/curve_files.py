@@ -1,0 +1,101 @@
+"""Keeps the curves in step with the checkpoints.
+
+A manifest marks how long each curve file was when its step was saved. Cutting the files back to those marks removes
+exactly what a lost stretch of training wrote, in a time that does not grow with the run.
+"""
+
+import json
+import os
+import re
+import shutil
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from resumer.checkpoint import disk
+from resumer.checkpoint.manifest import CurveMark
+
+METRICS = "metrics.jsonl"
+SPLITS = ("train", "validation")
+TAIL = 64
+
+# TensorBoard reads files in the order of their names, so they are numbered and not stamped with the time.
+_EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.resumer")
+
+
+def names(run: Path) -> list[str]:
+    """The curve files of a run, relative to it. Files that other writers put there are not ours to touch."""
+    found = [METRICS] if (run / METRICS).is_file() else []
+    for split in SPLITS:
+        folder = run / "summaries" / split
+        if folder.is_dir():
+            found += [f"summaries/{split}/{name}" for name in sorted(os.listdir(folder)) if _EVENTS.fullmatch(name)]
+    return found
+
+
+def next_number(run: Path) -> int:
+    """The number for new event files, past all that are there."""
+    return 1 + max((int(found[1]) for found in map(_EVENTS.search, names(run)) if found), default=0)
+
+
+def event_file(split: str, number: int) -> str:
+    return f"summaries/{split}/events.out.tfevents.{number:010d}.resumer"
+
+
+def mark(size: int, tail: bytes) -> CurveMark:
+    """The mark of a file of `size` bytes that ends in `tail`."""
+    return CurveMark(size, xxhash.xxh3_64_hexdigest(tail[-TAIL:]))
+
+
+def tail_of(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(size - TAIL, 0))
+        return file.read(min(size, TAIL))
+
+
+def cut(run: Path, marks: Mapping[str, CurveMark], step: int) -> None:
+    """Remove all that was written after `marks` were taken at `step`."""
+    for name in names(run):
+        path, wanted = run / name, marks.get(name, mark(0, b""))
+        length = wanted.size
+        if mark(length, tail_of(path, length)) != wanted:  # edited by hand, or a power cut took its end
+            with path.open("rb") as file:
+                length = sum(_rows_until(file, step) if name == METRICS else _whole_records(file, length))
+        if path.stat().st_size > length:
+            os.truncate(path, length)
+            disk.sync(path)
+
+
+def _rows_until(file: BinaryIO, step: int) -> Iterator[int]:
+    for line in file:
+        try:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                return
+        except (ValueError, KeyError, TypeError):
+            pass  # a line that someone added is theirs
+        yield len(line)
+
+
+def _whole_records(file: BinaryIO, limit: int) -> Iterator[int]:
+    limit, position = min(limit, file.seek(0, 2)), 0
+    while position + 16 <= limit:
+        file.seek(position)
+        length = 16 + struct.unpack("<Q", file.read(8))[0]
+        position += length
+        if position <= limit:
+            yield length
+
+
+def copy(source: Path, target: Path) -> None:
+    """Make the curves in `target` those of `source`. Safe to repeat after a kill."""
+    wanted = names(source)
+    for name in set(names(target)) - set(wanted):
+        disk.remove(target / name)
+    for name in wanted:
+        disk.make_folder((target / name).parent)
+        shutil.copyfile(source / name, target / name)
+        disk.sync(target / name)
+        disk.sync((target / name).parent)

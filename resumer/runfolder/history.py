@@ -1,0 +1,105 @@
+"""history.jsonl: every start, end, crash, edit and rewind of a run. A resume never depends on it."""
+
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from resumer.checkpoint import records
+from resumer.runfolder.folder import RunFolder
+
+Kind = Literal["start", "edit", "finished", "stopped", "failed", "crashed", "rewind", "passed-over"]
+
+
+@dataclass(frozen=True)
+class Event:
+    event: Kind
+    time: float
+    step: int
+    detail: str = ""
+    training_seconds: float = 0.0
+    """For the four kinds that end a start: the time it spent in steps, without validating or saving."""
+
+
+def append(
+    folder: RunFolder, kind: Kind, step: int, detail: str = "", seconds: float = 0.0, at: float | None = None
+) -> None:
+    """Add an event. A full disk costs the line, not the run."""
+    event = Event(event=kind, time=at or time.time(), step=step, detail=detail, training_seconds=seconds)
+    with suppress(OSError), (folder.path / "history.jsonl").open("ab+") as file:
+        file.seek(max(file.seek(0, 2) - 1, 0))
+        torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * torn + records.encode(event) + b"\n")
+
+
+def read(folder: RunFolder) -> list[Event]:
+    """All events, oldest first, less any line that a kill tore."""
+    with suppress(FileNotFoundError), (folder.path / "history.jsonl").open("rb") as file:
+        return [event for line in file if (event := records.if_whole(Event, line))]
+    return []
+
+
+ENDS = ("finished", "stopped", "failed", "crashed")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An event, and for one that ends a start, how long that lasted and how many steps must be done again."""
+
+    event: Event
+    seconds: float = 0.0
+    steps_lost: int = 0
+
+
+def entries(events: Sequence[Event], continues_from: int) -> list[Entry]:
+    """The events in the order in which they happened."""
+    events, found, start = _crashes_in_place(events), [], None
+    for index, event in enumerate(events):
+        if event.event in ENDS and start:
+            lost = event.step - _kept(events[index + 1 :], continues_from)
+            found.append(Entry(event, max(event.time - start.time, 0), max(lost, 0)))
+            start = None
+        else:
+            found.append(Entry(event))
+            start = event if event.event == "start" else start
+    return found
+
+
+def _crashes_in_place(events: Sequence[Event]) -> list[Event]:
+    """A crash is written down by the next start, so after any rewind in between. Hosts' clocks are not trusted."""
+    ordered: list[Event] = []
+    for event in events:
+        place = len(ordered)
+        while event.event == "crashed" and place and _rewound_from(ordered[place - 1]) is not None:
+            place -= 1
+        ordered.insert(place, event)
+    return ordered
+
+
+def _rewound_from(event: Event) -> int | None:
+    """For a rewind that the user asked for, the step at which the run stood."""
+    found = re.fullmatch(r"from step (\d+)", event.detail) if event.event == "rewind" else None
+    return int(found[1]) if found else None
+
+
+def _kept(later: Sequence[Event], continues_from: int) -> int:
+    """The step that outlived a start. What a rewind gives up on purpose is not lost."""
+    for event in later:
+        if (step := _rewound_from(event)) is not None:
+            return step
+        if event.event == "start":
+            return event.step
+    return continues_from
+
+
+def marks(events: Sequence[Event]) -> list[Event]:
+    """The resumes and edits that lead up to the run as it is, without those on a stretch that was given up."""
+    standing: list[Event] = []
+    for event in events:
+        if event.event in ("start", "rewind"):
+            standing = [mark for mark in standing if mark.step < event.step]
+        if event.event in ("start", "edit") and event.step:
+            standing.append(event)
+    return standing

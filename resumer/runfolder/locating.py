@@ -1,0 +1,105 @@
+"""From a path that a user names to a checkpoint: a run folder, a checkpoint folder or a file inside one."""
+
+import os
+from pathlib import Path
+
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint.manifest import DamageError
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.errors import CheckpointError
+from resumer.runfolder.folder import RunFolder, step_of
+from resumer.runfolder.search import open_whole
+
+
+def checkpoint_folder(path: Path) -> Path | None:
+    """The checkpoint folder that `path` is or lies in, whole or not."""
+    folder = path.parent if path.is_file() else path
+    named = step_of(folder.name) is not None and folder.parent.name == "checkpoints"
+    copied = (folder / manifests.NAME).is_file() and (folder / "state.json").is_file()
+    return folder if folder.is_dir() and (named or copied) else None
+
+
+def run_folder(path: Path) -> RunFolder | None:
+    """The run folder that `path` is, or whose `checkpoints` it is."""
+    folder = RunFolder.at(path.parent if path.name == "checkpoints" and not (path / "run.json").exists() else path)
+    marked = (folder.path / "run.json").is_file() or any(
+        (checkpoint / manifests.NAME).exists() for checkpoint in folder.steps().values()
+    )
+    return folder if marked else None
+
+
+def find_run(path: Path) -> RunFolder:
+    """The run that `path` is or lies in, even if its first start has only just taken the lock."""
+    path = path.expanduser()
+    checkpoint = checkpoint_folder(path)
+    if folder := run_folder(checkpoint.parent if checkpoint else path):
+        return folder
+    if any((path / sign).exists() for sign in (".lock", "live.json")):
+        return RunFolder.at(path)
+    if path.is_file() and path.suffix in (".yaml", ".yml"):
+        raise CheckpointError(f"{path} is a config; name the run folder, which is its run_dir or runs/{path.stem}")
+    raise absent(path)
+
+
+def latest(folder: RunFolder) -> StoredCheckpoint | None:
+    """The newest whole checkpoint of a run, verified."""
+    while True:
+        listed = folder.steps()
+        for step, path in reversed(listed.items()):
+            try:
+                return open_whole(step, path)
+            except DamageError:
+                continue
+        if folder.steps() == listed:  # else a live run pruned what was being read
+            return None
+
+
+def locate(path: str | os.PathLike[str], at: int | str | None = None) -> StoredCheckpoint:
+    """The verified checkpoint that `path` names. In a run, `at` is a step, "best", or None for the latest."""
+    path = Path(path).expanduser()
+    if own := checkpoint_folder(path):
+        checkpoint = _whole(own)
+        if at is None or str(at) == str(checkpoint.step):
+            return checkpoint
+        raise CheckpointError(f"{own} is step {checkpoint.step}; to choose {at}, name the run folder")
+    folder = run_folder(path)
+    if folder is None:
+        raise absent(path)
+    if at not in (None, "latest", "best"):
+        return _at_step(folder, at)
+    newest = latest(folder)
+    if newest is None:
+        raise CheckpointError(f"{folder.shown} has no whole checkpoint{_listing(folder)}")
+    if at != "best":
+        return newest
+    scores = newest.manifest.progress.scores
+    if scores.best is None:
+        raise CheckpointError(f"{folder.shown} has no best checkpoint: no validation gave {scores.monitor!r} yet")
+    return _at_step(folder, scores.best.step)
+
+
+def absent(path: Path) -> CheckpointError:
+    """The error for a path that is no checkpoint, listing those of the run that it points into."""
+    run = next(filter(None, map(run_folder, list(path.parents)[:3])), None)
+    problem = "is not a run folder or a checkpoint" if path.exists() else "does not exist"
+    return CheckpointError(f"{path} {problem}{_listing(run) if run else ''}")
+
+
+def _at_step(folder: RunFolder, at: object) -> StoredCheckpoint:
+    text = str(at)
+    path = folder.steps().get(int(text) if text.isdecimal() else step_of(text) or -1)
+    if path is None:
+        raise CheckpointError(f"{folder.shown} has no checkpoint at step {at}{_listing(folder)}")
+    return _whole(path)
+
+
+def _whole(path: Path) -> StoredCheckpoint:
+    try:
+        return StoredCheckpoint.open(path).verify()
+    except DamageError as damage:
+        raise DamageError(f"{path} is damaged: {damage}") from None
+
+
+def _listing(folder: RunFolder) -> str:
+    steps = ", ".join(map(str, folder.steps()))
+    return f"\nSteps saved in {folder.shown}: {steps}" if steps else ""

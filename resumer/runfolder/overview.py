@@ -1,0 +1,101 @@
+"""How a run stands, from its folder alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from resumer.checkpoint.manifest import Manifest
+from resumer.checkpoint.progress import Scores
+from resumer.runfolder import history, lock, retention, rows, survey
+from resumer.runfolder.folder import RunFolder
+from resumer.runfolder.history import Event
+from resumer.runfolder.lock import Heartbeat
+from resumer.runfolder.survey import Finding
+
+State = Literal["running", "stopped", "finished", "crashed"]
+
+
+@dataclass(frozen=True)
+class Overview:
+    state: State
+    step: int
+    """Where a live run is, and where any other would continue from."""
+    total_steps: int | None
+    scores: Scores
+    holder: Heartbeat | None
+    checkpoints: list[Finding]
+    reasons: dict[int, list[str]]
+    """Why retention keeps each step."""
+    history: list[history.Entry]
+
+    @property
+    def steps_lost(self) -> int:
+        return sum(entry.steps_lost for entry in self.history)
+
+    @property
+    def seconds(self) -> float:
+        """The time of all starts together, the live one included."""
+        live = self.holder.time - self.holder.started if self.holder else 0.0
+        return live + sum(entry.seconds for entry in self.history)
+
+    @property
+    def training_share(self) -> float | None:
+        """The part of that time which went into steps, and not into starting, validating and saving."""
+        ended = sum(entry.event.training_seconds for entry in self.history if entry.seconds)
+        training = ended + (self.holder.training_seconds if self.holder else 0.0)
+        return min(training / self.seconds, 1.0) if training and self.seconds > 0 else None
+
+
+def of(folder: RunFolder) -> Overview:
+    """Takes no lock and writes nothing. Of a run at rest, it verifies the checkpoint that a start would take."""
+    seen, events = lock.look(folder), history.read(folder)
+    findings = survey.examine_run(folder, checksums=False)
+    findings = findings if seen.running else _verified_from_the_top(findings)
+    manifests = [finding.manifest for finding in reversed(findings) if finding.manifest]
+    current = next((manifest for manifest in manifests if manifest.finite), manifests[0] if manifests else None)
+    saved = step = current.progress.step if current else 0
+    total = (current.progress.horizon.steps or current.settings.get("train.steps")) if current else None
+    if beat := seen.heartbeat:
+        reached, total = max(beat.step, rows.last_step(folder.path)), beat.total_steps or total
+        if seen.running:
+            step = max(reached, saved)
+        else:  # the next start will write this down
+            events.append(Event(event="crashed", time=beat.time, step=reached, training_seconds=beat.training_seconds))
+    entries = history.entries(events, saved)
+    return Overview(
+        state="running" if seen.running else _state_at_rest([entry.event for entry in entries], current),
+        step=step,
+        total_steps=total,
+        scores=current.progress.scores if current else Scores(),
+        holder=seen.heartbeat if seen.running else None,
+        checkpoints=findings,
+        reasons=_reasons(findings, manifests),
+        history=entries,
+    )
+
+
+def _verified_from_the_top(findings: list[Finding]) -> list[Finding]:
+    verified = list(findings)
+    for index, finding in reversed(list(enumerate(findings))):
+        verified[index] = survey.examine(finding.step, finding.path, checksums=True)
+        if (manifest := verified[index].manifest) and manifest.finite:
+            break
+    return verified
+
+
+def _state_at_rest(events: Sequence[Event], current: Manifest | None) -> State:
+    last = next((event.event for event in reversed(events) if event.event not in ("edit", "passed-over")), None)
+    if last in ("crashed", "failed"):
+        return "crashed"
+    if current and current.progress.finished and last != "stopped":
+        return "finished"
+    return "crashed" if last == "start" else "stopped"
+
+
+def _reasons(findings: Sequence[Finding], newest_first: Sequence[Manifest]) -> dict[int, list[str]]:
+    if not newest_first:
+        return {}
+    newest = newest_first[0]
+    finite = [] if newest.finite else [manifest.progress.step for manifest in newest_first if manifest.finite]
+    steps = [finding.step for finding in findings if finding.manifest and finding.step is not None]
+    return retention.reasons_to_keep(steps, newest.progress, retention.Rules.recorded_in(newest), finite)

@@ -1,0 +1,84 @@
+"""Chooses the checkpoint to resume from. It only reads: acting on the choice is the caller's job."""
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from resumer.checkpoint import fit
+from resumer.checkpoint.manifest import DamageError
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.errors import CheckpointError
+from resumer.runfolder.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """Why a checkpoint was passed over."""
+
+    step: int
+    verdict: Literal["damaged", "unfit", "not-finite"]
+    reason: str
+    differences: Sequence[fit.Difference] = ()
+
+    def lines(self) -> list[str]:
+        return [f"step {self.step} {self.reason}", *(fit.table(self.differences) if self.differences else ())]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The checkpoint (None only for a run that has none), what starts anew, and the newer ones passed over."""
+
+    checkpoint: StoredCheckpoint | None
+    fresh: Sequence[fit.Difference] = ()
+    rejected: Sequence[Rejection] = field(default_factory=list)
+
+
+def open_whole(step: int, path: Path) -> StoredCheckpoint:
+    """The verified checkpoint at `path`, which must be that of `step`."""
+    checkpoint = StoredCheckpoint.open(path)
+    if checkpoint.step != step:
+        raise DamageError(f"its manifest is that of step {checkpoint.step}")
+    return checkpoint.verify()
+
+
+def choose(
+    folder: RunFolder,
+    candidates: Iterable[tuple[int, Path]],
+    differences: Callable[[StoredCheckpoint], list[fit.Difference]],
+    reinit: Sequence[str],
+) -> Choice:
+    """The first of `candidates` that is whole, fits and is finite. Raises CheckpointError if there are only others."""
+    rejected: list[Rejection] = []
+    last_resort = None
+    for step, path in candidates:
+        try:
+            checkpoint = open_whole(step, path)
+        except DamageError as damage:
+            rejected.append(Rejection(step, "damaged", f"is damaged: {damage}"))
+            continue
+        found = differences(checkpoint)
+        if forbidden := [difference for difference in found if not difference.allowed_by(reinit)]:
+            rejected.append(Rejection(step, "unfit", "does not fit:", forbidden))
+        elif checkpoint.manifest.finite:
+            return Choice(checkpoint, found, rejected)
+        else:  # a model may hold an infinity on purpose, and then all of its checkpoints do
+            last_resort = last_resort or Choice(checkpoint, found, list(rejected))
+            rejected.append(Rejection(step, "not-finite", "holds values that are not finite"))
+    if rejected and not last_resort:
+        raise _refusal(folder, rejected, reinit)
+    return last_resort or Choice(None)
+
+
+def _refusal(folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[str]) -> CheckpointError:
+    unfit = next((rejection for rejection in rejected if rejection.differences), None)
+    problem = "fits this model" if unfit else "is whole"
+    lines = [f"no checkpoint in {folder.shown} {problem} (newest: step {rejected[0].step}); nothing was changed"]
+    lines += [f"  step {r.step} {r.reason}" for r in rejected if not r.differences]
+    if unfit:
+        patterns = ", ".join([*reinit, *fit.reinit_patterns(unfit.differences)])
+        lines += [*fit.table(unfit.differences), f"Keep the rest:  -o resume.reinit={shlex.quote(f'[{patterns}]')}"]
+    lines.append(f"Start over:     resumer rewind {shlex.quote(folder.shown)} --to 0")
+    lines.append("Start beside:   -o run_dir=<another folder>")
+    return CheckpointError("\n".join(lines))
