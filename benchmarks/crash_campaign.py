@@ -32,17 +32,19 @@ from paddle import nn
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import resumer
+from resumer.checkpoint.writing import Staging
 from resumer.cli.rewind import command as rewind_command
-from resumer.engine import saving, startup, validation
+from resumer.engine.restore import Restorer
 from resumer.runfolder import retention, rewind
 from resumer.runfolder.folder import RunFolder
+from resumer.trainer import validation
 
 # Each phase, the function that is it, and about how many seconds that takes.
 PHASES: dict[str, tuple[Any, str, float]] = {
-    "resume": (startup, "start", 0.02),
+    "resume": (Restorer, "restore", 0.01),
     "validation": (validation.Validation, "run", 0.01),
-    "save": (saving.Staging, "write_part", 0.015),
-    "commit": (saving.Staging, "commit", 0.004),
+    "save": (Staging, "write_part", 0.015),
+    "commit": (Staging, "commit", 0.004),
     "prune": (retention, "prune", 0.002),
     "rewind": (rewind, "rewind", 0.03),
 }

@@ -1,9 +1,9 @@
-"""The Supervisor: owns the step, and decides when to restore, save, log and stop."""
+"""The Supervisor: the front end for a loop that the user writes."""
 
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any
 
@@ -12,16 +12,17 @@ from tensorboardX import SummaryWriter
 
 from resumer.config.intervals import Interval
 from resumer.config.mistakes import validated
-from resumer.config.schema import Config, Places
+from resumer.config.schema import Places
+from resumer.data.batches import Batch
 from resumer.data.feed import Feed
 from resumer.data.recipe import Recipe
-from resumer.engine import resuming
-from resumer.engine.assembly import assemble
-from resumer.engine.lifecycle import Host, Lifecycle, Phase, Status
+from resumer.engine.engine import Engine, Next, Phase, Status, run_folder
 from resumer.errors import ConfigError
 from resumer.importing.opening import Checkpoint, public
 from resumer.metrics.means import floats, scalars
 from resumer.optim import precision
+from resumer.state.live import LiveObjects
+from resumer.state.watch import StepWatch
 
 _MAX_IDLE = 10_000  # batches and calls of should_stop() without a step
 Section = Mapping[str, Any] | None
@@ -67,25 +68,42 @@ class Supervisor:
         train = {"steps": steps, "epochs": epochs, "clip_grad_norm": clip_grad_norm, "amp": amp, "ema": ema}
         sections = {"checkpoint": checkpoint, "validate": validate, "log": log, "init": init, "resume": resume}
         settings = {"run_dir": run_dir or "", "seed": seed, "train": train | {"time_limit": time_limit}, "guard": guard}
-        config = validated(settings | sections | {"scheduler": {"unit": scheduler_unit}}, Places({"": "Supervisor"}))
-        config._of_own_loop = True
-        self._set_up(config, None, {}, model=model, optimizer=optimizer, program=program, track=track)
+        settings |= sections | {"scheduler": {"unit": scheduler_unit}}
+        config = validated(settings, Places({"": "Supervisor"}), of_own_loop=True)
+        live = LiveObjects(run_folder(config).path, model, optimizer, program, track)
+        self._engine, self._watch = Engine(config, live), StepWatch(live)
+        self._context, self._idle = self._entered(), 0
 
-    def _set_up(self, config: Config, host: Host | None, user_state: dict[Any, Any], **objects: Any) -> None:
-        self._state = assemble(config, user_state, **objects)
-        self._life = Lifecycle(self._state, host)
-        self._context = self._life.entered()
-        self._is_hosted, self._idle = host is not None, 0
-        self._told_of_monitor = False
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        engine = self._engine
+        with self._watch.watching(), engine.running():
+            yield
+            if engine.status == "finished" and not engine.had_finished:
+                engine.save_additions()
+            elif engine.status == "running" and engine.leave_loop(self._watch.has_begun):
+                self._cross_boundary()
+            elif engine.phase is Phase.IN_STEP:
+                engine.console.warn(
+                    f"the loop was left in the middle of step {self.global_step + 1}, so the last checkpoint is "
+                    "unchanged; to have it saved, break after sv.step() or call sv.request_stop()"
+                )
 
-    @classmethod
-    def _hosted(cls, config: Config, host: Host, user_state: dict[Any, Any], **objects: Any) -> "Supervisor":
-        supervisor = cls.__new__(cls)
-        supervisor._set_up(config, host, user_state, **objects)
-        return supervisor
+    def _cross_boundary(self) -> None:
+        """Go on to the next step, or to the end of the run."""
+        engine = self._engine
+        while (next_ := engine.boundary()) is not Next.END:
+            if next_ is Next.PENDING:  # left by a Trainer that used this folder
+                list(engine.pending())
+            elif next_ is Next.STEP:
+                engine.begin_step()
+                self._watch.reset()
+                return
+        if engine.had_finished:
+            engine.curves.close()  # what the code after the loop logs is there already
 
     def __enter__(self) -> "Supervisor":
-        if self._life.status != "ready":
+        if self.status != "ready":
             raise ConfigError("a Supervisor is entered once; make a new one to continue the run")
         self._context.__enter__()
         return self
@@ -98,49 +116,49 @@ class Supervisor:
     @property
     def global_step(self) -> int:
         """The number of finished steps."""
-        return self._state.progress.step
+        return self._engine.progress.step
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs of the unnamed stream."""
-        return self._state.progress.epoch
+        return self._engine.progress.epoch
 
     @property
     def status(self) -> Status:
         """After the loop: "finished" or "stopped", or "failed" if an exception ended it."""
-        return self._life.status
+        return self._engine.status
 
     @property
     def state(self) -> dict[Any, Any]:
         """Your own values. They are saved, and come back with their types."""
-        return self._state.user
+        return self._engine.live.user.state
 
     @property
     def resumed_from(self) -> Checkpoint | None:
         """The checkpoint that this start continues, or None for a new run."""
-        return public(self._life.resumed_from) if self._life.resumed_from else None
+        return public(self._engine.resumed_from) if self._engine.resumed_from else None
 
     @property
     def is_chief(self) -> bool:
         """Whether this process is the one that logs and commits. With one process it is."""
-        return self._state.ranks.is_chief
+        return self._engine.ranks.is_chief
 
     @property
     def train_writer(self) -> SummaryWriter:
         """tensorboardX's `add_*` calls, on the training curve's run. The step defaults to `global_step`."""
-        return self._state.curves.writers["train"]
+        return self._engine.curves.writers["train"]
 
     @property
     def validation_writer(self) -> SummaryWriter:
         """The same, on the validation curve's run."""
-        return self._state.curves.writers["validation"]
+        return self._engine.curves.writers["validation"]
 
     def should_stop(self) -> bool:
         """The boundary between two steps: saves if that is due, and says whether the loop must end."""
-        crossing = self._life.phase is not Phase.IN_STEP and not self._is_hosted
-        must_end = self._reach_boundary("should_stop")
-        if crossing:
-            self._life.seed()
+        is_crossing = self._engine.phase is not Phase.IN_STEP
+        must_end = self._reach_step("should_stop")
+        if is_crossing:
+            self._engine.seed()
         return must_end
 
     def batches(
@@ -154,58 +172,64 @@ class Supervisor:
         collate: Callable[[list[Any]], Any] | None = None,
         name: str | None = None,
     ) -> Iterator[Any]:
-        """Batches for the rest of the run, epoch after epoch, from where the checkpoint stood.
+        """Batches for the rest of the run, epoch after epoch, from the position in the checkpoint.
 
         `dataset` has len() and [], or is an IterableDataset, a tuple of arrays, or a `paddle.io.DataLoader`, whose
         sampler and settings are then used. A further stream needs a `name`. With several processes, each gets its
         part of every batch.
         """
-        self._life.check_entered("batches")
-        if self.status != "running" and self._state.feeds.main and not name:
-            self._state.console.warn("sv.batches() has already gone through all epochs; remove the loop around it")
+        self._check_entered("batches")
+        if self.status != "running" and self._engine.feeds.main and not name:
+            self._engine.console.warn("sv.batches() has already gone through all epochs; remove the loop around it")
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "workers": workers}
         train = validated({"train": options}, Places({"": "sv.batches"})).train
         recipe = Recipe(dataset, train.batch_size, None, train.shuffle, train.drop_last, train.workers, collate)
-        feed, edits = self._state.feeds.bind(name or "", recipe.checked("the dataset"), stand_in=True)
-        resuming.report(self._state, resuming.Changes(edits))
-        self._align(feed, None)
-        return self._batches(feed)
+        self._engine.open_stream(name or "", recipe.checked("the dataset"), stand_in=True)
+        return self._batches(name or "")
 
-    def _align(self, feed: Feed, plan: resuming.Planner | None) -> None:
-        """The epoch is the unnamed stream's, which jumps if an edit has ended the epoch that was saved."""
-        resized = feed.reconcile()
-        if (
-            feed is self._state.feeds.main
-            and (resized or feed.position.epoch != self.epoch)
-            and not self._state.feeds.taken
-        ):
-            resuming.follow_the_data(self._state, plan)
-            self._life.stepping.restart_cadence()
+    def _batches(self, name: str) -> Iterator[Any]:
+        engine = self._engine
+        while not self._reach_step("batches"):
+            feed = engine.feeds[name]
+            batch = self._take(feed)
+            yield engine.step.present(feed, batch, batch.pieces[0])
+        engine.seed()
 
-    def _batches(self, feed: Feed) -> Iterator[Any]:
-        while not self._reach_boundary("batches"):
-            if self._state.validating:
-                raise ConfigError("validation would use up a training stream: define val_step, and take none there")
-            batch = self._life.take(feed.loader.name)
-            yield self._life.stepping.present(feed, batch, batch.pieces[0])
-        self._life.seed()
+    def _take(self, feed: Feed) -> Batch:
+        """If the batch cannot be loaded and the step has not begun, the run is saved first."""
+        try:
+            return self._engine.take(feed)
+        except Exception:
+            if not self._watch.has_begun:
+                self._engine.save_before_error()
+            raise
 
-    def _reach_boundary(self, call: str) -> bool:
-        self._life.check_entered(call)
-        if self._is_hosted:  # the Trainer's loop has the boundaries, so a hook must not make one
-            return self.status != "running"
+    def _reach_step(self, call: str) -> bool:
+        """Cross the boundary, unless a step is under way. Says whether the loop must end."""
+        self._check_entered(call)
         self._idle += 1
         if self._idle > _MAX_IDLE and self.status == "running":
             raise ConfigError(
                 f"the loop went round {_MAX_IDLE:,} times without sv.step(), so nothing was counted or saved"
             )
-        return self._life.boundary()
+        if self._engine.phase is not Phase.IN_STEP:
+            self._cross_boundary()
+        return self.status != "running"
+
+    def _check_entered(self, call: str) -> None:
+        if self.status == "ready":
+            raise ConfigError(f"sv.{call}() belongs inside `with Supervisor(...) as sv:`")
+
+    def _check_running(self, call: str) -> None:
+        self._check_entered(call)
+        if self.status != "running":
+            raise ConfigError(f"sv.{call}() was called after the run has {self.status}")
+        if self._engine.phase is Phase.RESTORED and self._engine.is_at_end:
+            raise ConfigError("this run has already finished: ask sv.should_stop() before a step, not only after it")
 
     def minimize(self, loss: paddle.Tensor, name: str | None = None) -> None:
         """Backward, update, clear the gradients: for the optimizer of that name, or else for all."""
-        if self._state.validating:  # train_step serves as val_step by default
-            return
-        self._life.check_running("minimize")
+        self._check_running("minimize")
         if not isinstance(loss, paddle.Tensor) or math.prod(loss.shape) != 1:
             found = (
                 f"has shape {list(loss.shape)}" if isinstance(loss, paddle.Tensor) else f"is a {type(loss).__name__}"
@@ -213,21 +237,19 @@ class Supervisor:
             raise ConfigError(f"the loss must be a tensor with one value, such as a mean, but it {found}")
         if loss.stop_gradient:
             raise ConfigError("the loss depends on no trainable parameter: is it detached, or is everything frozen?")
-        self._life.stepping.minimize(loss, name)
+        self._engine.step.minimize(loss, name)
 
     def step(self, /, **metrics: Any) -> None:
         """Count a finished step, move the schedule on, and log the metrics as means over `log.every`."""
-        self._step(scalars(metrics, "sv.step"))
-
-    def _step(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        self._life.check_running("step")
-        if self._life.phase is Phase.STEPPED:
+        values = scalars(metrics, "sv.step")
+        self._check_running("step")
+        if self._engine.phase is Phase.STEPPED:
             raise ConfigError(
                 "sv.step() was called twice with no boundary in between, so nothing could be saved or stopped.\n"
                 "Loop with `for batch in sv.batches(...)` or `while not sv.should_stop()`."
             )
-        self._life.phase, self._idle = Phase.STEPPED, 0
-        return self._life.stepping.finish(metrics)
+        self._idle = 0
+        self._engine.end_step(values)
 
     def every(self, interval: int | str) -> bool:
         """Whether the step just finished falls on the interval, such as `500`, `"2 epochs"` or `"10 min"`."""
@@ -237,54 +259,68 @@ class Supervisor:
                 raise ValueError("an interval must be more than zero")
         except ValueError as error:
             raise ConfigError(f"sv.every: {error}") from None
-        return self._life.stepping.cadence.due("user", parsed)
+        return self._engine.is_due("user", parsed)
 
     def log(self, split: str, /, **metrics: Any) -> None:
         """Write a "train" or a "validation" row. The latter drives the best score, patience and ReduceOnPlateau."""
         if split not in ("train", "validation"):
             raise ConfigError(f'sv.log: the split is "train" or "validation", not {split!r}')
         values = floats(scalars(metrics, "sv.log"))
-        if split == "validation" and (self._state.ranks.size > 1 or self._life.phase is Phase.IN_STEP):
-            self._life.unscored |= values  # only the boundary has every rank's word, and a step that can be saved
-            self._state.logbook.write(split, self.global_step, values)
-        elif split == "validation":
-            self._log_validation(values)
+        if split == "validation":
+            self._engine.log_validation(values)
         else:
-            self._state.logbook.write(split, self.global_step, values)
-
-    def _log_validation(self, metrics: dict[str, float]) -> None:
-        state, monitor = self._state, self._state.config.validate.monitor
-        place = state.take_score(metrics)
-        self._life.checkpointing.requested |= place is not None
-        state.logbook.write("validation", self.global_step, metrics, "  (best)" * (place == 0))
-        if monitor not in metrics and state.progress.scores.scored_at is None and not self._told_of_monitor:
-            self._told_of_monitor = True
-            state.console.warn(
-                f"no best checkpoint is kept, as this validation has no {monitor!r}; "
-                f"set validate's monitor to one of {list(metrics)}, and its mode to min or max"
-            )
+            self._engine.logbook.write(split, self.global_step, values)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for forward passes under `amp`. It does nothing if that is not set."""
-        return precision.autocast(self._state.config.train.amp)
+        return precision.autocast(self._engine.config.train.amp)
 
     def averaged(self) -> AbstractContextManager[None]:
         """A context in which the model holds the moving average of `ema`. It does nothing if that is not set."""
-        return self._state.average.applied() if self._state.average else nullcontext()
+        return self._engine.average.applied() if self._engine.average else nullcontext()
 
     def save(self) -> None:
-        """Save now if the step is whole, or else at its boundary. Returns once training may go on."""
-        self._life.check_entered("save")
-        self._life.save()
+        """Save now if the step is complete, or else at its boundary. Returns once training may go on."""
+        self._check_entered("save")
+        self._engine.save()
 
     def wait(self) -> None:
         """Return once every save is durable. Raises StorageError if the latest has failed."""
-        self._life.checkpointing.wait()
+        self._engine.writer.wait()
 
     def request_stop(self) -> None:
         """Save and leave the loop at the next boundary, with status "stopped". Any thread may call it."""
-        self._life.stops.request("request_stop")
+        self._engine.stops.request("request_stop")
 
     def finish(self) -> None:
         """End the run for good at the next boundary, with status "finished"."""
-        self._life.finish()
+        self._engine.finish()
+
+
+class HookSupervisor(Supervisor):
+    """`Trainer.supervisor`: the same calls, for hooks. The Trainer's loop has the boundaries, so these make none."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __enter__(self) -> "Supervisor":
+        raise ConfigError("a Trainer enters its Supervisor itself: call run()")
+
+    def should_stop(self) -> bool:
+        return self._reach_step("should_stop")
+
+    def _reach_step(self, call: str) -> bool:
+        self._check_entered(call)
+        return self.status != "running"
+
+    def _take(self, feed: Feed) -> Batch:
+        if self._engine.live.layers.is_evaluating:
+            raise ConfigError("validation would use up a training stream: define val_step, and take none there")
+        return self._engine.take(feed)
+
+    def minimize(self, loss: paddle.Tensor, name: str | None = None) -> None:
+        if not self._engine.live.layers.is_evaluating:  # train_step serves as val_step by default
+            super().minimize(loss, name)
+
+    def step(self, /, **metrics: Any) -> None:
+        raise ConfigError("a Trainer counts its steps itself: return the metrics from train_step")

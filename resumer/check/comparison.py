@@ -28,7 +28,7 @@ def of_resume(first: Trace, second: Trace, stopped: Trace, resumed: Trace, so_fa
     if difference and difference.step < stopped.last_step:  # the first two agreed by chance
         suspects = _built_differently(first, stopped, difference)
         return replace(so_far, verdict="not repeatable", difference=difference, suspects=suspects)
-    # What differs between two runs with one result cannot be what the result hangs on.
+    # What differs between two runs with one result cannot be what the result depends on.
     harmless = set(_unequal(first.at_end, second.at_end))
     lost = [suspect for suspect in _lost(stopped, resumed) if suspect.name not in harmless]
     lasting = set(_unequal(first.at_end, resumed.at_end))

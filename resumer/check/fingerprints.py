@@ -124,7 +124,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _members(name: str, value: Any) -> dict[str, Any]:
-    """The parts of a value that deserve names of their own; none if it is best taken whole."""
+    """The parts of a value that deserve names of their own; none if it is best taken as one."""
     if isinstance(value, (*_PLAIN, *_GENERATORS, np.ndarray, paddle.Tensor)):
         return {}
     if not isinstance(value, _COLLECTIONS):

@@ -4,25 +4,32 @@ import sys
 import warnings
 from pathlib import Path
 
-from resumer.check.trace import Assignment
+from resumer.check.trace import Assignment, Trace
 from resumer.checkpoint import records
 from resumer.distributed.lifetime import die_with_parent
-from resumer.errors import ConfigWarning, ResumerError
+from resumer.errors import ConfigError, ConfigWarning, ResumerError
 from resumer.launch import loading
 
 
 def carry_out(assignment: Assignment) -> None:
-    """Train, and write the trace."""
+    """Train, and write the trace. A mistake in the config is written as the trace too."""
+    try:
+        trace = _traced(assignment)
+    except ConfigError as error:
+        trace = Trace(mistake=str(error))
+    Path(assignment.trace_file).write_bytes(records.encode(trace))
+
+
+def _traced(assignment: Assignment) -> Trace:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConfigWarning)  # the command has shown them
         settings = loading.checked_config(assignment.config, assignment.overrides)
     trainer = loading.trainer_class(settings)(settings)
-    from resumer.check.tracer import Tracer
+    from resumer.check.tracer import Tracer  # only now, as trainer_class loads Paddle quietly
 
-    tracer = Tracer(assignment)
-    trainer._made._given_callbacks.append(tracer)  # a subclass's __init__ need not take any
+    tracer = Tracer(assignment, trainer)
     trainer.run()
-    Path(assignment.trace_file).write_bytes(records.encode(tracer.trace))
+    return tracer.trace
 
 
 def main(parent: str, assignment: str) -> None:

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from resumer.check.advice import remedies
 from resumer.check.findings import Coverage, Difference, Fault, Findings
+from resumer.wording import counted, listing
 
 _MOST_LISTED = 5
 _FAULTS: dict[Fault, str] = {
@@ -39,7 +40,7 @@ def report(config: str, findings: Findings, width: int, marks: str = "✓✗") -
 
 
 def _counted(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number > 1)}"
+    return counted(number, noun) if number else f"no {noun}"
 
 
 def _extent(coverage: Coverage | None) -> str:
@@ -98,18 +99,15 @@ def _suspects(findings: Findings) -> Text:
     return text
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-
-
 def _notes(findings: Findings) -> Iterator[str]:
     if findings.unsaved:
         yield (
-            f"Lost at a resume, with no effect in these steps: {_listed(findings.unsaved)}. "
+            f"Lost at a resume, with no effect in these steps: {listing(findings.unsaved, _MOST_LISTED)}. "
             "What steers training later on belongs in self.state."
         )
     if findings.varying:
-        yield f"Different in every run, with no effect on the weights in these steps: {_listed(findings.varying)}."
+        names = listing(findings.varying, _MOST_LISTED)
+        yield f"Different in every run, with no effect on the weights in these steps: {names}."
     if findings.verdict == "exact" and findings.coverage and not findings.coverage.epoch_ends:
         yield "No epoch ended, so on_epoch_end was not tried. Go further with --steps."
 

@@ -1,131 +1,108 @@
-"""A callback that records what a trainer does, and ends the start at the appointed step."""
+"""Records what a trainer does, and has the start end at the appointed step."""
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from resumer.check import planning
 from resumer.check.fingerprints import fingerprint, of_blob, walk
 from resumer.check.trace import Assignment, Kind, Print, Sighting, Trace
-from resumer.data.batches import Batch, Position
+from resumer.data.batches import Batch
 from resumer.data.feed import Feed
-from resumer.trainer import Trainer
+from resumer.engine.observer import Observer, RunView
+from resumer.engine.rules import VALIDATION
+from resumer.metrics.means import floats
+from resumer.state.part import Captured
+from resumer.trainer import Trainer, construction_of
 
 
-class Tracer:
-    """Comes after the user's callbacks, so it sees what each event has left behind."""
-
-    trainer: Trainer
-
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self.trace = assignment, Trace(planned_end=assignment.end)
-        self._feeds: dict[str, Feed] = {}
+class Tracer(Observer):
+    def __init__(self, assignment: Assignment, trainer: Trainer) -> None:
+        self._assignment, self._trainer, self._construction = assignment, trainer, construction_of(trainer)
+        self.trace = Trace(planned_end=assignment.end)
+        self._batches_per_epoch: int | None = None
         self._step_ends: list[float] = []
+        self._construction.probe.observers.append(self)
+        self._construction.probe.validation_batches = planning.VALIDATION_BATCHES
 
-    def on_start(self) -> None:
-        trainer, trace = self.trainer, self.trace
-        if self._feeds:  # after a rollback
+    def on_start(self, run: RunView) -> None:
+        trace, assignment = self.trace, self._assignment
+        if trace.at_start:  # after a rollback
             return
-        trace.first_step = trace.last_step = trainer.global_step
-        if trace.planned_end is None and self._assignment.steps:
-            trace.planned_end = trace.first_step + self._assignment.steps
-        self._tap("train_data", trainer._feed, self._on_batch)
-        if trainer._made.validation:
-            self._tap("val_data", trainer._made.validation._feed, self._on_validation_batch)
-        trace.at_start = self._attributes()
-        if not self._assignment.resumes:
-            self._note(trace.first_step, "tensor", self._tensors())
-
-    def _tap(self, name: str, feed: Feed, listener: Callable[[Batch], None]) -> None:
-        take = feed.take
-
-        def tapped() -> Batch:
-            listener(batch := take())
-            return batch
-
-        self._feeds[name] = feed
-        feed.take = tapped  # type: ignore[method-assign]
-
-    def _on_batch(self, batch: Batch) -> None:
-        self._note(self.trainer.global_step + 1, "batch", _contents(batch, self._feeds["train_data"], ""))
-
-    def _on_validation_batch(self, batch: Batch) -> None:
-        feed = self._feeds["val_data"]
-        where = f" from sample {batch.offset}" * bool(batch.offset)
-        self._note(self.trainer.global_step, "validation batch", _contents(batch, feed, where))
-        if feed.position.batches >= planning.VALIDATION_BATCHES:
-            feed.position = Position(epoch=1)
-
-    def on_step_end(self, metrics: dict[str, float]) -> None:
-        trace, step = self.trace, self.trainer.global_step
-        trace.last_step = step
-        self._note(step, "metric", {name: fingerprint(value) for name, value in metrics.items()})
-        self._note(step, "value", self._values())
-        self._note(step, "tensor", self._tensors())
+        trace.first_step = trace.last_step = run.progress.step
+        if trace.planned_end is None and assignment.steps:
+            trace.planned_end = trace.first_step + assignment.steps
+        begin = trace.first_step if assignment.begin is None else assignment.begin
+        self._construction.probe.validate_also_at.add(begin + planning.EARLY_VALIDATION)
         self._plan()
-        begin = trace.first_step if self._assignment.begin is None else self._assignment.begin
-        if step == begin + planning.EARLY_VALIDATION or step + 1 == trace.planned_end:
-            self._have_validated()
-        if self._is_last(step):
-            self.trainer.supervisor.request_stop()
-            trace.at_end = self._attributes()
+        trace.at_start = self._attributes(run.capture())
+        if not assignment.resumes:
+            self._note(trace.first_step, "tensor", _tensors(run.capture()))
 
-    def on_validation_end(self, metrics: dict[str, float]) -> None:
-        step = self.trainer.global_step
-        self.trace.validations.append(step)
-        self._note(step, "validation metric", {name: fingerprint(value) for name, value in metrics.items()})
+    def on_batch(self, stream: Feed, batch: Batch) -> None:
+        step = self._trainer.global_step
+        if not stream.loader.name:
+            self._batches_per_epoch = stream.batches_per_epoch()
+            self._note(step + 1, "batch", _contents(batch, stream, ""))
+        elif stream.loader.name == VALIDATION:
+            where = f" from sample {batch.offset}" if batch.offset else ""
+            self._note(step, "validation batch", _contents(batch, stream, where))
 
-    def on_epoch_end(self) -> None:
-        self.trace.epoch_ends.append(self.trainer.global_step)
-        if self._is_last(self.trainer.global_step):
-            self.trace.at_end = self._attributes()
+    def on_step(self, run: RunView, metrics: Mapping[str, Any]) -> None:
+        trace, step, captured = self.trace, run.progress.step, run.capture()
+        trace.last_step = step
+        if run.progress.epoch > run.progress.epoch_before:
+            trace.epoch_ends.append(step)
+        self._note(step, "metric", {name: fingerprint(value) for name, value in floats(metrics).items()})
+        self._note(step, "value", _values(captured))
+        self._note(step, "tensor", _tensors(captured))
+        self._step_ends.append(time.monotonic())
+        self._plan()
+        if step == (self._assignment.stop or trace.planned_end):
+            self._trainer.supervisor.request_stop()
 
-    def on_end(self) -> None:
-        self.trace.at_end = self.trace.at_end or self._attributes()  # the run is shorter than the check
+    def on_validation(self, run: RunView, metrics: Mapping[str, float]) -> None:
+        self.trace.validations.append(run.progress.step)
+        self._note(run.progress.step, "validation metric", {name: fingerprint(v) for name, v in metrics.items()})
 
-    def _is_last(self, step: int) -> bool:
-        return step == (self._assignment.stop or self.trace.planned_end)
+    def on_end(self, run: RunView) -> None:
+        self.trace.at_end = self._attributes(run.capture())
 
     def _plan(self) -> None:
-        self._step_ends.append(time.monotonic())
-        if self.trace.planned_end is None and len(self._step_ends) == planning.TIMED_STEPS:
+        """Choose the length once the pace is known, and have the step before the last validated."""
+        trace = self.trace
+        if trace.planned_end is None and len(self._step_ends) == planning.TIMED_STEPS:
             pace = min(later - earlier for earlier, later in zip(self._step_ends, self._step_ends[1:], strict=False))
-            per_epoch = self._feeds["train_data"].batches_per_epoch()
-            self.trace.planned_end = self.trace.first_step + planning.length(per_epoch, pace)
-
-    def _have_validated(self) -> None:
-        progress = self.trainer._run.progress
-        if "validation" not in progress.owed:
-            progress.owed = (progress.owed[0], "validation", *progress.owed[1:])  # the first is this very event
+            trace.planned_end = trace.first_step + planning.length(self._batches_per_epoch, pace)
+        if trace.planned_end is not None:
+            self._construction.probe.validate_also_at.add(trace.planned_end - 1)
 
     def _note(self, step: int, kind: Kind, prints: Mapping[str, Print]) -> None:
         self.trace.sightings += (Sighting(step, kind, name, value) for name, value in prints.items())
 
-    def _tensors(self) -> dict[str, Print]:
-        run = self.trainer._run
-        blobs = run.live.blobs(is_chief=True) | (run.average.blobs() if run.average else {})
-        return {name: of_blob(blob) for name, blob in blobs.items()}
-
-    def _values(self) -> dict[str, Print]:
-        run = self.trainer._run
-        tracked = {f"{name}.state_dict()": value for name, value in run.live.tracked_values().items()}
-        return dict(walk({"self.state": run.user} | tracked | run.schedules.rates()))
-
-    def _attributes(self) -> dict[str, Print]:
-        trainer = self.trainer
-        datasets = {f"{name}()": feed.loader.recipe.dataset for name, feed in self._feeds.items()}
-        samplers = {f"{name}().sampler": feed.loader.recipe.sampler for name, feed in self._feeds.items()}
+    def _attributes(self, captured: Captured) -> dict[str, Print]:
+        trainer, built = self._trainer, self._construction.built
+        recipes = {name: r for name, r in (("train_data()", built.train_data), ("val_data()", built.val_data)) if r}
+        datasets = {name: recipe.dataset for name, recipe in recipes.items()}
+        samplers = {f"{name}.sampler": recipe.sampler for name, recipe in recipes.items()}
         own = {f"self.{name}": value for name, value in vars(trainer).items()}
-        listeners = (
-            getattr(hook, "__self__", None) for event in trainer._made.hooks._hooks.values() for _, hook in event
-        )
-        callbacks = {type(listener).__name__: listener for listener in listeners if listener is not None}
+        callbacks = {type(callback).__name__: callback for callback in built.callbacks.values()}
         roots = datasets | samplers | callbacks | own
         roots |= _shared_by(type(trainer), *map(type, datasets.values()))
-        saved = dict(walk({"self.state": trainer.state})) | self._tensors()
+        saved = dict(walk({"self.state": trainer.state})) | _tensors(captured)
         self.trace.saved = sorted({*self.trace.saved, *saved})
         return dict(walk(roots, skipping=(trainer, trainer.state, self))) | saved
+
+
+def _tensors(captured: Captured) -> dict[str, Print]:
+    return {name: of_blob(blob) for name, blob in captured.tensors.items()}
+
+
+def _values(captured: Captured) -> dict[str, Print]:
+    values = captured.values
+    tracked = {f"{name}.state_dict()": value for name, value in values["tracked"].items()}
+    return dict(walk({"self.state": values["state"]} | tracked | values["rates"]))
 
 
 def _contents(batch: Batch, feed: Feed, where: str) -> dict[str, Print]:

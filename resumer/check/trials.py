@@ -44,7 +44,7 @@ def check(
     announce: Callable[[str], None] = lambda _: None,
     start: Callable[[Assignment], Exit] = in_a_new_process,
 ) -> Findings:
-    """The starts come one after another, since a job may need the whole device."""
+    """The starts come one after another, since a job may need all of the device."""
     config = loading.checked_config(path, overrides)
     with tempfile.TemporaryDirectory(prefix="resumer-check-", ignore_cleanup_errors=True) as scratch:
         run_dir = Path(scratch, "run")  # the same for all, in case the job reads it
@@ -82,16 +82,17 @@ def _isolation(config: Config, run_dir: Path) -> list[str]:
         f"run_dir={json.dumps(str(run_dir), ensure_ascii=False)}",
         "checkpoint.mirror=null",
         "train.time_limit=null",
-        *["validate.every=null"] * by_the_clock,
+        *(["validate.every=null"] if by_the_clock else []),
     ]
 
 
 def _trace_of(assignment: Assignment, ended: Exit) -> Trace:
-    if ended.code == 0 and os.path.exists(assignment.trace_file):
-        return records.decode(Trace, Path(assignment.trace_file).read_bytes())
-    if ended.code == ConfigError.exit_code and "error: " in ended.stderr and not assignment.resumes:
-        raise ConfigError(ended.stderr.partition("error: ")[2].rstrip())
-    raise StartFailedError(ended.stderr.strip() or f"the process ended with exit code {ended.code}")
+    if ended.code != 0 or not os.path.exists(assignment.trace_file):
+        raise StartFailedError(ended.stderr.strip() or f"the process ended with exit code {ended.code}")
+    trace = records.decode(Trace, Path(assignment.trace_file).read_bytes())
+    if trace.mistake is None:
+        return trace
+    raise StartFailedError(f"error: {trace.mistake}") if assignment.resumes else ConfigError(trace.mistake)
 
 
 def _coverage(trace: Trace) -> Coverage:

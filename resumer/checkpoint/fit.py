@@ -4,18 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 
 Form = tuple[str, tuple[int, ...]]  # dtype, shape
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """What the live objects need: tensors as `model/head.weight` or `tracked/name.weight`, and optimizers' kinds."""
-
-    tensors: Mapping[str, Form]
-    optimizers: Mapping[str, str]
-    tracked: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -33,21 +25,29 @@ class Difference:
         return any(fnmatchcase(self.name, pattern) for pattern in reinit)
 
 
-def differences(checkpoint: StoredCheckpoint, live: Expectation) -> list[Difference]:
-    """All that does not fit. A tracked object that was added or removed as a whole is no misfit."""
+def tensor_differences(
+    checkpoint: StoredCheckpoint, live: Mapping[str, Form], tracked: Sequence[str]
+) -> list[Difference]:
+    """`live` has names such as `model/head.weight`. A tracked object may be added or removed."""
     manifest = checkpoint.manifest
-    came_or_went, loose = set(manifest.tracked) ^ set(live.tracked), set(manifest.loose)
+    came_or_went, loose = set(manifest.tracked) ^ set(tracked), set(manifest.loose)
     saved = {name: at.entry[:2] for name, at in checkpoint.index.items() if name.startswith(("model/", "tracked/"))}
     found = []
-    for full_name in {**live.tensors, **saved}:
+    for full_name in {**live, **saved}:
         section, _, name = full_name.partition("/")
-        before, now = saved.get(full_name), live.tensors.get(full_name)
+        before, now = saved.get(full_name), live.get(full_name)
         if before == now or (full_name in loose and not now):
             continue
         if section != "tracked" or name.partition(".")[0] not in came_or_went:
             found.append(Difference(name, _describe(before, now), _describe(now, before)))
-    for name in {**live.optimizers, **manifest.optimizers}:
-        kinds = manifest.optimizers.get(name, "absent"), live.optimizers.get(name, "absent")
+    return found
+
+
+def optimizer_differences(manifest: Manifest, live: Mapping[str, str], tracked: Sequence[str]) -> list[Difference]:
+    """`live` has the kind of each optimizer by name."""
+    found, came_or_went = [], set(manifest.tracked) ^ set(tracked)
+    for name in {**live, **manifest.optimizers}:
+        kinds = manifest.optimizers.get(name, "absent"), live.get(name, "absent")
         if kinds[0] != kinds[1] and name not in came_or_went:
             found.append(Difference(f"optimizer.{name}" if name else "optimizer", *kinds, optimizer=name))
     return found

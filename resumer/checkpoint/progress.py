@@ -56,16 +56,16 @@ class PassedOver:
     policy: Literal["skip", "rollback"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
-    """The counters of a run. Every field holds an immutable value, so a shallow copy is a snapshot."""
+    """The counters of a run."""
 
     step: int = 0
     epoch: int = 0
     epoch_before: int = 0  # before the latest step
     finished: bool = False
     ended_for_good: bool = False
-    owed: tuple[str, ...] = ()  # what still belongs to this step, as a stop cut it short
+    owed: tuple[str, ...] = ()  # the tasks of this step that are not done yet
     validated_at: int | None = None
     scores: Scores = Scores()
     horizon: Horizon = Horizon()

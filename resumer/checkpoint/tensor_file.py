@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from resumer.checkpoint.manifest import ITEM_SIZES, TensorEntry
 
@@ -80,6 +81,13 @@ class TensorFile:
         header = len(text).to_bytes(8, "little") + text
         entries = {name: TensorEntry(b.dtype, b.shape, len(header) + starts[name]) for name, b in ordered.items()}
         return cls(header, entries, ordered, len(header) + end)
+
+    def checksum(self) -> str:
+        """What the file's checksum would be, if it were written now."""
+        digest = xxhash.xxh3_64(self.header)
+        for blob in self.blobs.values():
+            digest.update(blob.read().data)
+        return digest.hexdigest()
 
 
 def _describe(blob: Blob) -> dict[str, object]:

@@ -86,7 +86,7 @@ def _inference(run: Path, at: str | None, request: _Request, config: str | None,
     overrides = [*overrides, f"train.ema={'{}' if averaged else 'null'}", "train.to_static=false"]
     settings = _settings(checkpoint.path, config, overrides)
     trainer = loading.trainer_class(settings)(settings)
-    from resumer.engine import exporting
+    from resumer.trainer import exporting
 
     named = checkpoint.path.absolute() if locating.checkpoint_folder(run) else at  # a live run moves on meanwhile
     with delivery.staged(request.out) as prefix:

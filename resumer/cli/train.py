@@ -76,8 +76,10 @@ def command(
 def _train(settings: Config, status: ChildStatus | None = None) -> int:
     trainer = loading.trainer_class(settings, _leave_on_signals)(settings)
     if status:
+        from resumer.trainer import construction_of
+
         child.abort_quietly(status)
-        trainer._made._given_callbacks.append(child.Launched(status))  # a subclass's __init__ need not take any
+        construction_of(trainer).probe.observers.append(child.Launched(status))
     return 0 if trainer.run().status == "finished" else policy.STOPPED
 
 
@@ -106,7 +108,7 @@ def _launch(path: str, overrides: Sequence[str], ranks: int, restarts: int | Non
         command=[sys.executable, "-m", "resumer", "train", *arguments],
         folder=RunFolder.at(settings.run_dir or ""),
         ranks=ranks,
-        restarts=policy.RESTARTS_FOR_HANGS * bool(timeout) if restarts is None else restarts,
+        restarts=restarts if restarts is not None else policy.RESTARTS_FOR_HANGS if timeout else 0,
         hang_timeout=timeout,
         time_limit=settings.train.time_limit,
     )

@@ -11,14 +11,14 @@ from resumer.config.schema import Config, Places
 from resumer.errors import ConfigError
 
 
-def validated(data: Mapping[str, Any], places: Places) -> Config:
+def validated(data: Mapping[str, Any], places: Places, of_own_loop: bool = False) -> Config:
     """The Config for `data`, or a ConfigError that lists what is wrong."""
     try:
         config = Config.model_validate(dict(data))
     except ValidationError as error:
         lines = [places.describe(".".join(map(str, e["loc"])), _word(e)) for e in error.errors()[:10]]
         raise ConfigError("\n".join(lines)) from None
-    config._places = places
+    config._places, config._of_own_loop = places, of_own_loop
     return config
 
 

@@ -11,7 +11,7 @@ from resumer.data.recipe import Arrays, Recipe
 
 
 class Position(NamedTuple):
-    """Where a stream of batches stands. It counts samples, so the batch size may be edited at any point."""
+    """Where a stream of batches is. It counts samples, so the batch size may be edited at any point."""
 
     epoch: int = 0
     offset: int = 0  # samples taken in this epoch
@@ -64,8 +64,8 @@ class Loader:
     def load(self, at: Position, items: Sequence[Any], last: bool) -> Batch:
         """`items` are indices, or a stream's samples."""
         recipe, size = self.recipe, len(items)
-        whole = size if recipe.sampler_batches else recipe.batch_size
-        width = recipe.micro_batch_size or -(-whole // self.ranks)
+        full = size if recipe.sampler_batches else recipe.batch_size
+        width = recipe.micro_batch_size or -(-full // self.ranks)
         starts = range(0, size, width)
         pieces = [self._piece(at, start, items[start : start + width]) for start in starts[self.rank :: self.ranks]]
         if self.stand_in and not pieces:

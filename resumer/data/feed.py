@@ -9,6 +9,7 @@ from resumer.data import orders, seeding, streams
 from resumer.data.batches import Batch, Loader, Position
 from resumer.data.workers import prefetched
 from resumer.errors import ConfigError
+from resumer.state.tracked import has_state, set_state
 
 
 class Feed:
@@ -19,7 +20,7 @@ class Feed:
         self._what = f"the {loader.name} data" if loader.name else "the dataset"
         self._sampled = None if self._recipe.sampler is None else orders.SampledOrder(loader)
         keeper = self._recipe.dataset if self._recipe.is_stream else self._recipe.sampler
-        self._keeper = keeper if streams.has_state(keeper) else None
+        self._keeper = keeper if has_state(keeper) else None
         self._origin = self._live_state()
         self._epoch: Generator[Batch, None, None] | None = None
         self.position = Position()
@@ -29,7 +30,7 @@ class Feed:
 
     def _set_state(self, state: Any) -> None:
         if self._keeper is not None and state is not None:
-            self._keeper.set_state_dict(deepcopy(state))
+            set_state(self._keeper, deepcopy(state))
 
     def here(self) -> Position:
         """The position. Between epochs it is read off the objects themselves, since a hook may change them."""
@@ -67,13 +68,13 @@ class Feed:
         return changed
 
     def skip(self, batches: int) -> None:
-        """Stand where that many batches would have led, if the length of an epoch is known."""
+        """Go to where that many batches would have led, if the length of an epoch is known."""
         if (per_epoch := self.batches_per_epoch()) and not self._recipe.sampler_batches:
             epoch, taken = divmod(batches, per_epoch)
             self.position = self._begun(Position(epoch))._replace(offset=taken * self._recipe.batch_size, batches=taken)
 
     def rewind(self) -> None:
-        """Stand at the very start again."""
+        """Go back to the very start."""
         self.return_to(Position(state=self._origin))
 
     def length(self) -> int | None:
@@ -94,8 +95,8 @@ class Feed:
             return None
         if recipe.sampler_batches:
             return max(count - at.batches, 1)
-        whole, rest = divmod(max(count - at.offset, 0), recipe.batch_size)
-        return whole + bool(rest and not recipe.drop_last)
+        full, rest = divmod(max(count - at.offset, 0), recipe.batch_size)
+        return full + bool(rest and not recipe.drop_last)
 
     def take(self) -> Batch:
         """The next batch. If loading it fails, the position stays."""
@@ -120,8 +121,10 @@ class Feed:
         self._epoch = self._read(Position(at.epoch + bool(at.offset)))
         if batch := next(self._epoch, None):
             return batch
-        short = f" or shorter than one batch of {self._recipe.batch_size} (drop_last is set)" * self._recipe.drop_last
-        raise ConfigError(f"{self._what} is empty{short}")
+        if self._recipe.drop_last:
+            size = self._recipe.batch_size
+            raise ConfigError(f"{self._what} is empty or shorter than one batch of {size} (drop_last is set)")
+        raise ConfigError(f"{self._what} is empty")
 
     def close(self) -> None:
         if self._epoch is not None:

@@ -13,7 +13,7 @@ import numpy as np
 from resumer.data import permutation
 from resumer.data.batches import Loader, Position
 from resumer.data.recipe import Recipe
-from resumer.data.streams import has_state
+from resumer.state.tracked import has_state, set_state
 
 _BLOCK = 4096  # indices that are computed, or drawn from a sampler, at a time
 
@@ -42,8 +42,8 @@ class SampledOrder:
         self._epochs_drawn = 0
 
     def batches(self, at: Position) -> Iterator[Sequence[Any]]:
-        if self._has_state:
-            self._sampler.set_state_dict(deepcopy(at.state))
+        if self._has_state and at.state is not None:
+            set_state(self._sampler, deepcopy(at.state))
         else:
             self._catch_up(at.epoch)
         self._epochs_drawn = at.epoch + 1

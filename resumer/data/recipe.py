@@ -12,7 +12,7 @@ from resumer.errors import ConfigError
 
 
 class Arrays:
-    """A tuple of equally long arrays as a dataset, from which a whole batch is one indexing each."""
+    """A tuple of equally long arrays as a dataset, from which a batch is one indexing each."""
 
     def __init__(self, arrays: Iterable[Any]) -> None:
         self.arrays = tuple(array.numpy() if isinstance(array, paddle.Tensor) else array for array in arrays)
@@ -23,7 +23,7 @@ class Arrays:
         return len(self.arrays[0])
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        # `take` is a quarter quicker than indexing, but would first copy a strided array whole.
+        # `take` is a quarter quicker than indexing, but would first copy all of a strided array.
         return tuple([a.take(index, axis=0) if a.flags.c_contiguous else a[index] for a in self.arrays])
 
 

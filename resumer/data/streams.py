@@ -6,14 +6,11 @@ from itertools import islice
 from typing import Any
 
 from resumer.data.batches import Batch, Loader, Position
-
-
-def has_state(dataset: object) -> bool:
-    return hasattr(dataset, "state_dict") and hasattr(dataset, "set_state_dict")
+from resumer.state.tracked import has_state
 
 
 def keep_lists(dataset: object) -> Callable[[], None]:
-    """Gives the call that undoes `random.shuffle(self.files)`, lest an epoch's order hang on all epochs before it.
+    """Gives the call that undoes `random.shuffle(self.files)`, so that earlier epochs cannot affect the order.
 
     A worker's copy of the stream is thrown away after each epoch, and this makes reading in place come to the same.
     """
@@ -42,7 +39,7 @@ class StreamReader:
         recipe = self._loader.recipe
         self._loader.seed_for("open", at.epoch, 0)
         source = iter(recipe.dataset)
-        if not has_state(recipe.dataset):
+        if at.state is None:
             self._replay(source, at)
         if not at.cuts or at.cuts[-1][1] != recipe.batch_size:
             at = at._replace(cuts=(*at.cuts, (at.offset, recipe.batch_size)))

@@ -75,7 +75,7 @@ def _talk(worker: Any, say: Callable[[Any], Any]) -> Any:
         return say(connection)
     except (EOFError, OSError):
         process.join(5)
-        hint = "; it was killed, perhaps for want of memory" if process.exitcode == -9 else ""
+        hint = "; it was killed, perhaps because memory ran out" if process.exitcode == -9 else ""
         raise ResumerError(f"a data worker died with exit code {process.exitcode}{hint}") from None
 
 

@@ -59,8 +59,9 @@ class Ranks:
 
     def broadcast(self, tensors: Iterable[paddle.Tensor]) -> None:
         """Give the tensors the chief's values."""
-        for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(tensor.detach(), src=0)
+        if self.size > 1:
+            for tensor in tensors:
+                distributed.broadcast(tensor.detach(), src=0)
 
 
 def _gather(packet: bytes, length: int) -> list[bytes]:

@@ -1,1 +1,1 @@
-"""The Supervisor's collaborators. Each does one of the things that it decides on."""
+"""The Engine, which every front end drives, and its collaborators. Begin with engine.py."""

@@ -7,8 +7,8 @@ from resumer.engine.stops import outranking
 from resumer.metrics.means import Means
 
 
-class Word(NamedTuple):
-    """What a rank has to say at a boundary; or, once agreed, what holds for all."""
+class RankMessage(NamedTuple):
+    """What a rank knows at a boundary; or, once agreed, what holds for all."""
 
     stop: str | None
     finish: bool
@@ -19,11 +19,11 @@ class Word(NamedTuple):
     validation: dict[str, float]  # what the user's own loop logged; the chief's counts
 
 
-def agree(ranks: Ranks, own: Word) -> Word:
-    words = ranks.exchange(own)
+def agree(ranks: Ranks, own: RankMessage) -> RankMessage:
+    messages = ranks.exchange(own)
     means, stop = Means(), None
-    for word in words:
-        means.add(word.metrics, word.samples)
-        stop = outranking(stop, word.stop)
-    finish, save = any(word.finish for word in words), any(word.save for word in words)
-    return words[0]._replace(stop=stop, finish=finish, save=save, metrics=means.values())
+    for message in messages:
+        means.add(message.metrics, message.samples)
+        stop = outranking(stop, message.stop)
+    finish, save = any(message.finish for message in messages), any(message.save for message in messages)
+    return messages[0]._replace(stop=stop, finish=finish, save=save, metrics=means.values())

@@ -1,16 +1,16 @@
 """What happens when a loss or a gradient is not finite."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
 from resumer.checkpoint.progress import PassedOver
 from resumer.data.batches import Batch
-from resumer.engine.state import RunState
+from resumer.engine.journal import Journal
 from resumer.errors import NotFiniteError
-from resumer.runfolder import history
+from resumer.metrics.console import Console
 from resumer.state import gradients
+from resumer.state.live import LiveObjects
 
 MAX_IN_A_ROW = 10
 
@@ -18,8 +18,11 @@ MAX_IN_A_ROW = 10
 class Guard:
     """A step that is passed over still counts, so the result does not depend on when checkpoints were taken."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state, self._policy = state, state.config.guard.on_nan
+    def __init__(
+        self, policy: Literal["fail", "skip", "rollback"], live: LiveObjects, journal: Journal, console: Console
+    ) -> None:
+        self._policy, self._live, self._journal, self._console = policy, live, journal, console
+        self.passes: tuple[PassedOver, ...] = ()
         self._passes: dict[int, PassedOver] = {}
         self._put_back: Callable[[], None] | None = None
         self._disabled = ExitStack()
@@ -29,15 +32,16 @@ class Guard:
     def resume(self, passes: Iterable[PassedOver]) -> None:
         """Take the path that an earlier start took."""
         self._passes = {passed.step: passed for passed in passes}
-        self._state.progress.passed_over = tuple(self._passes.values())
+        self.passes = tuple(self._passes.values())
         self.rollback_due = False
 
     def begin_step(self, step: int) -> None:
-        self._step, live = step, self._state.live
+        self._step, live = step, self._live
         if (self._policy == "skip" and not live.program) or self.passed:
             self._put_back = live.program.keep() if live.program else live.layers.keep_statistics()
-        for optimizer in live.optimizers.values() if self.drops(0) else ():
-            self._disabled.enter_context(optimizer.disabled())
+        if self.drops(0):
+            for optimizer in live.optimizers.values():
+                self._disabled.enter_context(optimizer.intercepted(lambda: False))
 
     @property
     def passed(self) -> PassedOver | None:
@@ -52,7 +56,7 @@ class Guard:
         if put_back and self.passed:
             self._disabled.close()
             put_back()
-            gradients.clear(self._state.live.layers.parameters().values())
+            gradients.clear(self._live.layers.parameters().values())
 
     def abandon_step(self) -> None:
         self._disabled.close()
@@ -64,7 +68,8 @@ class Guard:
         if policy == "fail" or (policy == "skip" and update is None):
             ways = "skip, or rollback" if update is not None else "rollback (skip needs sv.minimize)"
             raise NotFiniteError(
-                f"{problem}\nThe last checkpoint stands. Lower the rate, mend the data, or set guard.on_nan: {ways}."
+                f"{problem}\nThe last checkpoint is unchanged. "
+                f"Lower the rate, fix the data, or set guard.on_nan: {ways}."
             )
         streak = range(step - MAX_IN_A_ROW, step)
         if all(earlier in self._passes for earlier in streak):
@@ -73,18 +78,12 @@ class Guard:
         first_dropped = update if policy == "skip" and update else 0
         self._record([*self._passes.values(), PassedOver(step, first_dropped, policy)])
         self.rollback_due = policy == "rollback"
-        self._state.console.warn(f"{problem}; {'rolling back' if self.rollback_due else 'skipping its update'}")
-        if self._state.ranks.is_chief:
-            history.append(self._state.folder, "passed-over", step, problem)
+        self._console.warn(f"{problem}; {'rolling back' if self.rollback_due else 'skipping its update'}")
+        self._journal.note("passed-over", step, problem)
 
     def _record(self, passes: Sequence[PassedOver]) -> None:
-        """Written at once: were the fault a passing one, a resume would otherwise not meet it and go another way."""
         self.resume(passes)
-        state = self._state
-        state.record = replace(state.record, passed_over=tuple(passes))
-        if state.ranks.is_chief:
-            with suppress(OSError):  # the next checkpoint holds it too
-                state.folder.write_record(state.record)
+        self._journal.keep_passes(passes)
 
 
 def _samples(batches: Sequence[Batch]) -> str:
@@ -92,6 +91,6 @@ def _samples(batches: Sequence[Batch]) -> str:
         if batch.indices is None:
             return f"samples {batch.offset} to {batch.offset + batch.size - 1} of the stream in epoch {batch.epoch}"
         indices: list[Any] = [getattr(index, "item", lambda index=index: index)() for index in batch.indices[:256]]
-        return f"sample indices {indices}" + f" and {batch.size - 256} more" * (batch.size > 256)
+        return f"sample indices {indices}" + (f" and {batch.size - 256} more" if batch.size > 256 else "")
 
     return f" ({'; '.join(map(describe, batches[:4]))})" if batches else ""

@@ -6,8 +6,9 @@ import time
 
 from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
-from resumer.engine.state import RunState
+from resumer.config.schema import CheckpointSettings
 from resumer.errors import CheckpointError, ConfigError, StorageError
+from resumer.metrics.console import Console
 from resumer.mirror import survey
 from resumer.mirror.address import Address
 from resumer.mirror.fetching import Fetch, Search
@@ -15,6 +16,7 @@ from resumer.mirror.link import Link, MirrorError
 from resumer.mirror.publishing import Publisher
 from resumer.mirror.uploader import Uploader
 from resumer.runfolder import lock
+from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
 
 _WAIT_VARIABLE = "RESUMER_MIRROR_WAIT"
@@ -25,9 +27,9 @@ _BEAT_EVERY = 1.0
 class Mirroring:
     """Does nothing without a mirror, or on any rank but the chief."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state, where = state, state.config.checkpoint.mirror
-        self._address = Address(where) if where and state.ranks.is_chief else None
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings, is_chief: bool, console: Console) -> None:
+        self._folder, self._settings, self._console = folder, settings, console
+        self._address = Address(settings.mirror) if settings.mirror and is_chief else None
         self._uploads: tuple[Publisher, Uploader] | None = None
         self._given_wait: float | None = None
         self._checkpoint_size = 0
@@ -35,7 +37,7 @@ class Mirroring:
 
     def choose(self, search: Search) -> Choice:
         """The chief's search at a start, with the lock held."""
-        folder = self._state.folder
+        folder = self._folder
         if self._address is None:
             return search(reversed(folder.steps().items()))
         self._given_wait = _given_wait()
@@ -46,11 +48,11 @@ class Mirroring:
         return choice
 
     def _choose_with(self, link: Link, search: Search) -> Choice:
-        folder, fetch = self._state.folder, None
+        folder, fetch = self._folder, None
         try:
             found = survey.take(link)
             if found.record:
-                fetch = Fetch(folder, link, found, self._state.console)
+                fetch = Fetch(folder, link, found, self._console)
                 return self._search_both(fetch, search, link.shown)
             if not folder.steps():
                 link.create()  # proof that it is absent, and not out of reach
@@ -61,7 +63,7 @@ class Mirroring:
                     f"{folder.shown} has no checkpoint to go on from, and the mirror may, so nothing was started.\n"
                     "Run the same command again once it is back, or begin without it:  -o checkpoint.mirror=null"
                 ) from None
-            self._state.console.warn(f"cannot reach the mirror {link.shown}: {error}\nGoing on from {folder.shown}.")
+            self._console.warn(f"cannot reach the mirror {link.shown}: {error}\nGoing on from {folder.shown}.")
         return search(reversed(folder.steps().items()))
 
     def _search_both(self, fetch: Fetch, search: Search, shown: str) -> Choice:
@@ -76,15 +78,14 @@ class Mirroring:
     def _best_steps(self, chosen: StoredCheckpoint) -> list[int]:
         """These come along, so that `evaluate`, `export` and `rewind` find "best" on a new machine."""
         ranking = chosen.manifest.progress.scores.ranking
-        return [score.step for score in ranking[: max(self._state.config.checkpoint.keep_best, 1)]]
+        return [score.step for score in ranking[: max(self._settings.keep_best, 1)]]
 
-    def settled(self) -> None:
+    def start_uploads(self) -> None:
         """On every rank, once a start or a rollback has made the run folder what it is to be."""
-        state = self._state
         if self._address and self._uploads is None:
             link = Link(self._address)
-            publisher = Publisher(state.folder, link, state.config.checkpoint, state.console)
-            self._uploads = publisher, Uploader(publisher, link, state.console)
+            publisher = Publisher(self._folder, link, self._settings, self._console)
+            self._uploads = publisher, Uploader(publisher, link, self._console)
         if self._uploads:
             self._uploads[1].request()
 
@@ -106,9 +107,9 @@ class Mirroring:
             if not is_done or uploader.trouble:
                 has = "" if publisher.newest_step is None else f"; it was last seen with step {publisher.newest_step}"
                 why = f" ({uploader.trouble})" if uploader.trouble else ""
-                self._state.console.warn(
+                self._console.warn(
                     f"the mirror {self._address.shown} is not up to date{why}{has}.\n"
-                    f"Keep {self._state.folder.shown}: its next start brings the two together."
+                    f"Keep {self._folder.shown}: its next start brings the two together."
                 )
 
     def _await(self, uploader: Uploader, shown: str) -> bool:
@@ -116,7 +117,7 @@ class Mirroring:
         deadline = time.monotonic() + wait
         if uploader.drain(min(wait, _BEAT_EVERY)):
             return True
-        self._state.console.say(f"waiting up to {wait:.0f} s for the last upload to {shown}")
+        self._console.say(f"waiting up to {wait:.0f} s for the last upload to {shown}")
         while (left := deadline - time.monotonic()) > 0:
             self._beat()
             if uploader.drain(min(left, _BEAT_EVERY)):
@@ -125,7 +126,7 @@ class Mirroring:
 
     def _beat(self) -> None:
         """A long download or upload must not look like a hang from outside."""
-        folder = self._state.folder
+        folder = self._folder
         if time.monotonic() >= self._next_beat and (last := lock.read_heartbeat(folder)):
             self._next_beat = time.monotonic() + _BEAT_EVERY
             lock.beat(folder, last.started, last.step, last.total_steps, last.training_seconds)

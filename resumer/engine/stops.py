@@ -1,4 +1,4 @@
-"""Every way of asking a run to stop, held until the step is whole."""
+"""Every way of asking a run to stop, held until the step is complete."""
 
 import os
 import signal

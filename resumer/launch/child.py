@@ -9,20 +9,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from resumer.distributed.lifetime import STOP_SIGNALS, die_with_parent
+from resumer.engine.observer import Observer, RunView
 from resumer.errors import ResumerError
 from resumer.launch.child_status import DUMP_SIGNAL, ChildStatus
 
 
 @dataclass
-class Launched:
-    """A callback that tells the launcher when training begins, and when the last save is done."""
+class Launched(Observer):
+    """Tells the launcher when training begins, and when the last save is done."""
 
     status: ChildStatus
 
-    def on_start(self) -> None:
+    def on_start(self, run: RunView) -> None:
         self.status.write("training")
 
-    def on_end(self) -> None:
+    def on_end(self, run: RunView) -> None:
         self.status.write("leaving")
 
 

@@ -12,8 +12,8 @@ from resumer.metrics.appender import Appender
 
 
 def duration_text(seconds: float) -> str:
-    minutes, whole = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{whole:02d}"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 def metrics_text(metrics: Mapping[str, float]) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from resumer.config.edits import Edit
 from resumer.metrics.console import Console, duration_text, metrics_text
 from resumer.metrics.curves import Curves
 from resumer.metrics.means import Means
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 _LINE_EVERY = 2.0  # seconds between rows that are also printed
 _DRAW_EVERY = 0.2
@@ -29,7 +31,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Place:
     """Where the run is, for display."""
 
     step: int
@@ -46,7 +48,7 @@ class Standing:
         return f"step {self.step}{of}" + ("" if self.epoch is None else f"  epoch {self.epoch}")
 
 
-class Logbook:
+class Logbook(Part):
     def __init__(self, console: Console, curves: Curves) -> None:
         self._console, self._curves = console, curves
         self._window = Means()
@@ -62,15 +64,15 @@ class Logbook:
     def add(self, metrics: Mapping[str, Any]) -> None:
         self._window.add(metrics)
 
-    def write_row(self, standing: Standing, rates: Mapping[str, float]) -> None:
+    def write_row(self, place: Place, rates: Mapping[str, float]) -> None:
         """The means since the last row, with the rates that this step's update used."""
         self.latest["train"] = self._window.values()
         row = self.latest["train"] | {name: rate for name, rate in rates.items() if name not in self.latest["train"]}
-        self._curves.row("train", standing.step, row, self._since_row.rates())
-        if standing.seconds >= self._next_line:
-            self._next_line = standing.seconds + _LINE_EVERY
+        self._curves.row("train", place.step, row, self._since_row.rates())
+        if place.seconds >= self._next_line:
+            self._next_line = place.seconds + _LINE_EVERY
             tell = self._console.note if self._console.has_bar else self._console.say
-            tell("  ".join(filter(None, (str(standing), metrics_text(row), self._pace_text(standing)))))
+            tell("  ".join(filter(None, (str(place), metrics_text(row), self._pace_text(place)))))
         self._window, self._since_row = Means(), Pace()
 
     def write(self, split: str, step: int, metrics: dict[str, float], remark: str = "") -> None:
@@ -84,24 +86,25 @@ class Logbook:
     def wants_drawing(self, seconds: float) -> bool:
         return self._console.has_bar and seconds >= self._next_draw
 
-    def draw(self, standing: Standing) -> None:
-        self._next_draw = standing.seconds + _DRAW_EVERY
-        after = "  ".join(filter(None, (self._pace_text(standing), metrics_text(self.latest["train"]))))
-        self._console.draw(standing.step, standing.total, str(standing), after)
+    def draw(self, place: Place) -> None:
+        self._next_draw = place.seconds + _DRAW_EVERY
+        after = "  ".join(filter(None, (self._pace_text(place), metrics_text(self.latest["train"]))))
+        self._console.draw(place.step, place.total, str(place), after)
 
-    def _pace_text(self, standing: Standing) -> str:
+    def _pace_text(self, place: Place) -> str:
         speed = self.since_start.rates().get("steps_per_second")
         # By the wall clock, as validating and saving take their time too.
-        left = Pace(self.since_start.steps, 0, standing.seconds).seconds_for(standing.steps_left)
+        left = Pace(self.since_start.steps, 0, place.seconds).seconds_for(place.steps_left)
         parts = (
             speed and f"{speed:.{0 if speed >= 100 else 1 if speed >= 1 else 3}f} steps/s",
             left and f"{duration_text(left)} left",
         )
         return "  ".join(part for part in parts if isinstance(part, str))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"window": self._window.state_dict(), "latest": self.latest}
+    def capture(self) -> Captured:
+        return Captured({"log": {"window": self._window.state_dict(), "latest": self.latest}})
 
-    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._window.set_state_dict(saved["window"])
-        self.latest = saved["latest"]
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        self._window.set_state_dict(saved.values["log"]["window"])
+        self.latest = saved.values["log"]["latest"]
+        return []

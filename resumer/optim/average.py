@@ -1,20 +1,21 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import paddle
 
-from resumer.checkpoint.stored import Stored, StoredCheckpoint
-from resumer.checkpoint.tensor_file import Blob
+from resumer.config.edits import Edit
 from resumer.state import memory
 from resumer.state.layers import Layers
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 
-class Average:
+class Average(Part):
     """Averages the models' parameters. Batch-norm statistics are averages already, and stay as they are."""
 
-    def __init__(self, layers: Layers, decay: float) -> None:
+    def __init__(self, layers: Layers, decay: float, is_chief: bool) -> None:
+        self._is_chief = is_chief
         self._decay, self.count, self.is_applied = decay, 0, False
         tensors = {name.removeprefix("model/"): t for name, t in layers.tensors().items() if name.startswith("model/")}
         self._weights = {
@@ -50,14 +51,17 @@ class Average:
             put_back()
             self.is_applied = was_applied
 
-    def blobs(self) -> dict[str, Blob]:
-        return {f"ema/{key}": memory.blob_of(self._shadows[name], True) for key, name in self._keys.items()}
+    def capture(self) -> Captured:
+        blobs = {f"ema/{key}": memory.blob_of(self._shadows[name], True) for key, name in self._keys.items()}
+        return Captured({"ema_count": self.count}, blobs if self._is_chief else {})
 
-    def restore(self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str]) -> None:
-        """Call it after the weights are restored: what the checkpoint has no average of begins at them."""
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        """Comes after the weights: what the checkpoint has no average of begins at them."""
         self.reset()
-        kept = [name for name in self._shadows if f"ema/{name}" in stored and name not in fresh]
-        memory.fill(checkpoint, [(stored[f"ema/{name}"], self._shadows[name]) for name in kept])
+        kept = [name for name in self._shadows if f"ema/{name}" in saved.tensors and name not in fresh.tensors]
+        memory.fill(saved.checkpoint, [(saved.tensors[f"ema/{name}"], self._shadows[name]) for name in kept])
+        self.count = saved.values.get("ema_count") or 0
+        return []
 
 
 def _widened(tensor: paddle.Tensor) -> paddle.Tensor:

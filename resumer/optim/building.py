@@ -58,10 +58,10 @@ def scheduler(config: Config, rate: float, horizon: Horizon) -> lr.LRScheduler |
         supplied["mode"] = config.validate.mode
     if issubclass(kind, lr.LinearWarmup):
         supplied |= {"start_lr": 0.0, "end_lr": rate}
-    whole, warmup = (horizon.steps, horizon.epochs), _warmup(config, horizon)
+    total, warmup = (horizon.steps, horizon.epochs), _warmup(config, horizon)
     by_epoch = settings.unit == "epoch"
     for key in set(_LENGTHS) & classes.parameters_of(kind).keys() - settings.arguments.keys():
-        if (length := whole[by_epoch]) is None:
+        if (length := total[by_epoch]) is None:
             problem = f"{kind.__name__} needs {key}, as the run's length in {settings.unit}s is not known in advance"
             raise config.mistake("scheduler", problem)
         supplied[key] = max(length - warmup[by_epoch], 1)

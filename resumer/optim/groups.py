@@ -11,6 +11,7 @@ from resumer.config.mistakes import suggestion
 from resumer.config.schema import Config
 from resumer.optim import classes
 from resumer.state.layers import Layers
+from resumer.wording import listing
 
 _ADAM = ("lr_scale", "weight_decay", "beta1", "beta2", "epsilon")
 
@@ -55,7 +56,7 @@ def matched(config: Config, key: str, layers: Layers, patterns: Sequence[str]) -
     names, found = layers.parameters(), set()
     for pattern in patterns:
         if not (matches := layers.matching(pattern)):
-            sample = ", ".join(list(names)[:6]) + ", …" * (len(names) > 6)
+            sample = listing(names)
             raise config.mistake(key, f"{pattern!r} matches no parameter; the names are {sample}")
         found |= set(map(id, matches))
     return [parameter for parameter in names.values() if id(parameter) in found]

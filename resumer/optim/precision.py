@@ -1,13 +1,15 @@
 """Mixed precision: casting, and the loss scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import paddle
 
+from resumer.config.edits import Edit
 from resumer.config.schema import AmpSettings
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 _GROW_AFTER = 2000
 
@@ -23,11 +25,11 @@ def autocast(amp: AmpSettings | None, enable: bool = True) -> AbstractContextMan
 
 
 @dataclass
-class LossScale:
+class LossScale(Part):
     """Dynamic loss scaling for float16, by GradScaler's rule and defaults.
 
-    GradScaler itself steps the optimizer, so it could not leave room for clipping, the guard and the agreement of
-    ranks, and it turns itself off on a CPU, where none of this could then be tested.
+    GradScaler turns itself off on a CPU, where none of this could then be tested, and loading its state overwrites
+    its settings.
     """
 
     scale: float = 2.0**16
@@ -46,8 +48,9 @@ class LossScale:
         elif self.good_steps == _GROW_AFTER:
             self.scale, self.good_steps = self.scale * 2, 0
 
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def capture(self) -> Captured:
+        return Captured({"loss_scale": asdict(self)})
 
-    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
-        vars(self).update(saved)
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        vars(self).update(saved.values.get("loss_scale") or {})
+        return []

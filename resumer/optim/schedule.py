@@ -1,14 +1,18 @@
-"""Moves a scheduler along with the run, and puts it at the run's position on a resume."""
+"""Moves schedulers along with the run, and puts them at the run's position on a resume."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from paddle.optimizer import lr
 
+from resumer.checkpoint.progress import Horizon
 from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import schedulers
+from resumer.state.live import LiveObjects
+from resumer.state.optimizers import rate_of, scheduler_of
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 _BY_HAND = (
     "the scheduler was also stepped by hand, which would double the schedule. resumer steps it, so remove your call.\n"
@@ -46,7 +50,7 @@ class Schedule:
         self._warmup = scheduler if isinstance(scheduler, Warmup) else None
         self._inner: Any = self._warmup.schedule if self._warmup else scheduler
         self.follows_score = isinstance(self._inner, lr.ReduceOnPlateau)
-        self.knobs = schedulers.attributes_of(scheduler, run)
+        self.attributes = schedulers.attributes_of(scheduler, run)
         self._count = 0
         self.lead = 0  # how far a schedule that another tool began is ahead of the run
         self._note_position()
@@ -93,19 +97,19 @@ class Schedule:
             self._inner.best, self._inner.num_bad_epochs = None, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return self.knobs.state_dict() | {"unit": self._unit, "count": self._count, "lead": self.lead}
+        return self.attributes.state_dict() | {"unit": self._unit, "count": self._count, "lead": self.lead}
 
     def edits(self, saved: Mapping[str, Any]) -> list[Edit]:
         unit = [Edit("scheduler.unit", saved["unit"], self._unit)] if saved["unit"] != self._unit else []
-        found = self.knobs.edits(saved, f"scheduler.{self.name}." if self.name else "scheduler.")
+        found = self.attributes.edits(saved, f"scheduler.{self.name}." if self.name else "scheduler.")
         return unit + ([edit for edit in found if not edit.key.endswith("last_lr")] or found)
 
     def restore(self, saved: Mapping[str, Any] | None, step: int, epoch: int) -> None:
         """Unedited, it is set to its saved state at once. Edited or new, it is run from its start to this position."""
-        self.knobs.reset()
+        self.attributes.reset()
         self._count, self.lead = 0, saved["lead"] if saved and saved["unit"] == self._unit else 0
         if saved and not self.edits(saved):
-            self.knobs.restore(saved)
+            self.attributes.restore(saved)
             schedulers.refresh(self.scheduler)
             self._count = saved["count"]
         elif saved and self.follows_score:
@@ -129,3 +133,111 @@ class Schedule:
                 before["last_lr"] if first == self._inner.last_lr else self._inner.last_lr * before["last_lr"] / first
             )
             self._inner.last_lr = max(reduced, self._inner.min_lr)
+
+
+class Planner(Protocol):
+    """Makes schedulers that depend on the run's length."""
+
+    horizon: Horizon
+    """The length that the present ones were made for."""
+
+    def plan(self, horizon: Horizon) -> None:
+        """Give the optimizers new schedulers."""
+
+
+class Schedules(Part):
+    """The schedulers of all of a run's optimizers. Without a planner, they are the user's, and are never made anew."""
+
+    def __init__(self, live: LiveObjects, unit: str, run: Path, planner: Planner | None) -> None:
+        self._live, self._unit, self._run, self._planner = live, unit, run, planner
+        self._optimizers = {name: optimizer.optimizer for name, optimizer in live.optimizers.items()}
+        self._find()
+
+    def _schedulers(self) -> dict[str, Any]:
+        if self._live.program:
+            return {"": self._live.program.scheduler}
+        return {name: scheduler_of(optimizer) for name, optimizer in self._optimizers.items()}
+
+    def _find(self) -> None:
+        """Take the schedulers that the optimizers have now. One that several share is stepped once."""
+        self._found = self._schedulers()
+        first = {id(scheduler): name for name, scheduler in reversed(self._found.items()) if scheduler is not None}
+        self._schedules = [Schedule(name, self._found[name], self._unit, self._run) for name in sorted(first.values())]
+
+    @property
+    def follow_score(self) -> bool:
+        return any(schedule.follows_score for schedule in self._schedules)
+
+    def rates(self) -> dict[str, float]:
+        """The rates of the next update, as they are logged."""
+        if self._live.program:
+            return {} if (rate := self._live.program.rate()) is None else {"lr": rate}
+        return {f"lr/{name}" if name else "lr": rate_of(optimizer) for name, optimizer in self._optimizers.items()}
+
+    def check_untouched(self) -> None:
+        if self._schedulers() != self._found:
+            raise ConfigError(
+                "the optimizer was given another scheduler during the run, which a resume could not build again; "
+                "set it before the Supervisor, or write one scheduler for both phases"
+            )
+        for schedule in self._schedules:
+            schedule.check_untouched()
+
+    def move_to(self, step: int, epoch: int) -> None:
+        for schedule in self._schedules:
+            schedule.move_to(step, epoch)
+
+    def begin_at(self, step: int, epoch: int, position: int) -> None:
+        """For a run of another tool, whose schedule had been stepped `position` times."""
+        for schedule in self._schedules:
+            if position != step:  # else the file only knows its step, whatever the unit
+                schedule.lead = position - (epoch if self._unit == "epoch" else step)
+        self.move_to(step, epoch)
+
+    def take_score(self, score: float) -> None:
+        for schedule in self._schedules:
+            schedule.take_score(score)
+
+    def forget_scores(self) -> None:
+        for schedule in self._schedules:
+            schedule.forget_scores()
+
+    @property
+    def horizon(self) -> Horizon:
+        return self._planner.horizon if self._planner else Horizon()
+
+    def plan_for(self, horizon: Horizon) -> None:
+        """Have the schedulers made for this length. They are then at their start."""
+        if self._planner and horizon != self._planner.horizon:
+            for schedule in self._schedules:
+                schedule.attributes.reset()
+            self._planner.plan(horizon)
+            self._find()
+
+    def jump(self, step: int, epoch: int, horizon: Horizon) -> None:
+        """Go to another position, in a run of perhaps another length."""
+        before = self._states()
+        self.plan_for(horizon)
+        self._restore(before, step, epoch)
+
+    def _states(self) -> dict[str, Any]:
+        return {schedule.name: schedule.state_dict() for schedule in self._schedules}
+
+    def _restore(self, states: Mapping[str, Any], step: int, epoch: int) -> None:
+        for schedule in self._schedules:
+            schedule.restore(states.get(schedule.name), step, epoch)
+
+    def capture(self) -> Captured:
+        return Captured({"schedules": self._states(), "rates": self.rates()})
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        then, progress = saved.values["schedules"], saved.manifest.progress
+        self._restore(then, progress.step, progress.epoch)
+        now = self._states()
+        classes = [[s.get(n, {}).get("start", {}).get("class") for s in (then, now)] for n in then.keys() ^ now.keys()]
+        came_or_went = [Edit("scheduler", old, new) for old, new in classes]
+        return came_or_went + [e for s in self._schedules if s.name in then for e in s.edits(then[s.name])]
+
+    def leave(self) -> None:
+        for schedule in self._schedules:
+            schedule.attributes.leave()

@@ -53,7 +53,7 @@ def outline(value: Any) -> Any:
 
 
 class Attributes:
-    """The knobs of one object, reached through `read` and `write`."""
+    """Such values of one object, reached through `read` and `write`."""
 
     def __init__(self, owner: object, run: Path, read: Callable[[], Values], write: Callable[[str, Any], None]) -> None:
         self._owner, self._run, self._read, self._write = owner, run, read, write
@@ -65,9 +65,14 @@ class Attributes:
                 del self.start[key]
                 self.start.update({key: earlier.start[key]} if key in earlier.start else {})
         self._outline = outline(self.start)
+        self._final: Values | None = None
 
     def state_dict(self) -> Values:
-        return {"start": self._outline, "now": self._read()}
+        return {"start": self._outline, "now": self._read() if self._final is None else self._final}
+
+    def end_training(self) -> None:
+        """What follows the loop, such as `model.eval()`, is no progress."""
+        self._final = self._read()
 
     def edits(self, saved: Mapping[str, Any], prefix: str) -> list[Edit]:
         """The starting values that differ from those of the saved run."""
@@ -76,7 +81,7 @@ class Attributes:
         return [Edit(prefix + key, saved["start"][key], self._outline[key]) for key in changed]
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Bring back the run's own changes, except to knobs that were edited."""
+        """Bring back the run's own changes, except to values that were edited."""
         edited = {edit.key for edit in self.edits(saved, "")}
         for key, value in saved["now"].items():
             if key not in edited and (key in self.start) == (key in saved["start"]):

@@ -1,4 +1,4 @@
-"""Parameters' gradients: their norm, their scaling, and those that outlive a step."""
+"""Parameters' gradients: their norm, their scaling and their clearing."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,8 +6,6 @@ from contextlib import contextmanager
 
 import paddle
 from paddle.nn import clip
-
-from resumer.state import memory
 
 _HALVES = (paddle.float16, paddle.bfloat16)
 
@@ -66,12 +64,6 @@ def untouched(parameters: Sequence[paddle.Tensor]) -> Iterator[None]:
         parameter.grad = gradient
 
 
-def lingering(parameters: Mapping[str, paddle.Tensor]) -> tuple[list[str], dict[str, paddle.Tensor]]:
-    """The gradients that the user's own loop leaves between steps: names of those that are zero, and the others.
-
-    Both steer the next update. `clear_grad()` leaves zeros, and an optimizer moves a parameter with a zero gradient
-    but not one without.
-    """
-    found = {name: g for name, p in parameters.items() if (g := p._grad_ivar()) is not None and g.is_dense()}
-    zero = [name for name, gradient in found.items() if not memory.bytes_of(gradient).any()]
-    return zero, {name: found[name] for name in found.keys() - zero}
+def dense(parameters: Mapping[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
+    """The dense gradient of each parameter that has one."""
+    return {name: g for name, p in parameters.items() if (g := p._grad_ivar()) is not None and g.is_dense()}

@@ -27,7 +27,7 @@ def _stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _places(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each knob's name, and the dict and key under which it lives. Of two with one name the later counts."""
+    """Each attribute's name, and the dict and key under which it lives. Of two with one name the later counts."""
     arguments, mentioned = _stock_names(type(optimizer))  # type: ignore[arg-type]
     attributes = vars(optimizer)
     for attribute in sorted(attributes):
@@ -54,7 +54,7 @@ def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
 
 
 def attributes_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor], run: Path) -> Attributes:
-    """The optimizer's knobs. Where a subclass keys a dict by `p.name` or `id(p)`, the structural name is saved."""
+    """Where a subclass keys a dict by `p.name` or `id(p)`, the structural name is saved."""
     structural: dict[Any, str] = {p.name: f"name of {name}" for name, p in parameters.items()}
     structural |= {id(p): f"id of {name}" for name, p in parameters.items()}
     generated = {saved: live for live, saved in structural.items()}
@@ -64,7 +64,7 @@ def attributes_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor],
         return values if "lamb_weight_decay" in values else {"weight_decay": None} | values
 
     def write(name: str, value: Any) -> None:
-        places = {knob: (holder, key) for knob, holder, key in _places(optimizer)}
+        places = {known: (holder, key) for known, holder, key in _places(optimizer)}
         holder, key = places.get(name, (vars(optimizer), name))
         value = _rekeyed(value, generated)
         if key == "_learning_rate" and paddle.in_dynamic_mode():

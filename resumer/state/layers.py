@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-import xxhash
 from paddle.nn import Layer
 
-from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint.fit import Form
 from resumer.state import memory
 from resumer.state.attributes import Attributes
 
@@ -40,11 +39,15 @@ class Layers:
         self._bare = {f"tracked/{name}": value for name, value in tracked.items() if not isinstance(value, Layer)}
         self._compiled = [layer.forward for _, layer in self.sublayers() if hasattr(layer.forward, "_program_cache")]
         self._frozen_when_compiled: list[bool] = []
+        self.is_evaluating = False
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """What `state_dict()` holds, as `model/head.weight`. Asked anew each time, as a forward may rebind buffers."""
         named = {root + key: value for root, layer in self._roots.items() for key, value in layer.state_dict().items()}
         return named | self._bare
+
+    def forms(self) -> dict[str, Form]:
+        return {name: memory.form_of(tensor) for name, tensor in self.tensors().items()}
 
     def loose(self) -> dict[str, paddle.Tensor]:
         """Buffers outside `state_dict()`."""
@@ -52,14 +55,14 @@ class Layers:
             path + key: buffer
             for path, layer in self.sublayers()
             for key, buffer in layer._buffers.items()
-            if key in layer._non_persistable_buffer_names_set and memory.blob_if_tensor(buffer)
+            if key in layer._non_persistable_buffer_names_set and memory.has_bytes(buffer)
         }
 
     def sublayers(self) -> Iterator[tuple[str, Layer]]:
         """Every layer with the prefix of its tensors' names, such as `model/head.`."""
         for root, top in self._roots.items():
             for path, layer in top.named_sublayers(include_self=True):
-                yield root + path + "." * bool(path), layer
+                yield f"{root}{path}." if path else root, layer
 
     def parameters(self) -> dict[str, paddle.Tensor]:
         """Each parameter once, as `head.weight`. A tied one goes by its first name in the alphabet, not in the code."""
@@ -78,15 +81,24 @@ class Layers:
         """What a forward pass may change, and what so differs by rank: buffers, and batch norm's running values."""
         return {name: tensor for name, tensor in self.tensors().items() if is_statistic(name, tensor)} | self.loose()
 
+    def statistics_reader(self) -> Callable[[], list[paddle.Tensor]]:
+        """The same tensors, by a call that is quick enough for every step."""
+        buffers = [layer._buffers for _, layer in self.sublayers()]
+        in_buffers = {id(tensor) for table in buffers for tensor in table.values()}
+        others = [tensor for tensor in self.statistics().values() if id(tensor) not in in_buffers]
+        return lambda: others + [t for table in buffers for t in table.values() if memory.has_bytes(t)]
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, after which each layer is in the mode that it was in."""
         modes = [(layer, layer.training) for _, layer in self.sublayers()]
         for root in self._roots.values():
             root.eval()
+        self.is_evaluating = True
         try:
             yield
         finally:
+            self.is_evaluating = False
             for root in self._roots.values():
                 root.train()  # also sets a flag of the process, which functional dropout reads
             for layer, training in modes:
@@ -117,37 +129,27 @@ class Layers:
 
     def flags(self, run: Path) -> Attributes | None:
         """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""
-        knobs: dict[str, tuple[Any, str]] = {f"{n}.frozen": (p, "stop_gradient") for n, p in self.parameters().items()}
+        places: dict[str, tuple[Any, str]] = {f"{n}.frozen": (p, "stop_gradient") for n, p in self.parameters().items()}
         for path, layer in self.sublayers():
             own = (key for key in _plain_attributes(layer) if key == "training" or key not in _LAYER_OWN)
-            knobs |= {path.partition("/")[2] + key: (layer, key) for key in own}
+            places |= {path.partition("/")[2] + key: (layer, key) for key in own}
 
         def read() -> dict[str, Any]:
-            return {key: value for key, place in knobs.items() if type(value := getattr(*place, None)) in _PLAIN}
+            return {key: value for key, place in places.items() if type(value := getattr(*place, None)) in _PLAIN}
 
         def write(key: str, value: Any) -> None:
-            if key in knobs and repr(getattr(*knobs[key], None)) != repr(value):
-                setattr(*knobs[key], value)
+            if key in places and repr(getattr(*places[key], None)) != repr(value):
+                setattr(*places[key], value)
 
         return Attributes(next(iter(self._roots.values())), run, read, write) if self._roots else None
-
-    def restore(self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str]) -> None:
-        """Fill what `state_dict()` holds, except the tensors named in `fresh` and those that the checkpoint lacks."""
-        wanted = {
-            name: t for name, t in self.tensors().items() if name in stored and name.partition("/")[2] not in fresh
-        }
-        memory.fill(checkpoint, [(stored[name], tensor) for name, tensor in wanted.items()])
-
-    def glimpse(self) -> str:
-        """A checksum of the first values of every tensor: quick at any size, and changed by any update of a whole."""
-        return xxhash.xxh3_64_hexdigest(b"".join(map(memory.first_bytes, self.tensors().values())))
 
     def recompile_if_refrozen(self) -> None:
         """A compiled model goes on training what was trainable when it was first called; a resumed one would not."""
         if self._compiled:
             frozen = [parameter.stop_gradient for parameter in self.parameters().values()]
-            for forward in self._compiled if frozen != self._frozen_when_compiled else ():
-                forward._program_cache.clear()
+            if frozen != self._frozen_when_compiled:
+                for forward in self._compiled:
+                    forward._program_cache.clear()
             self._frozen_when_compiled = frozen
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import xxhash
 
 from resumer.checkpoint.manifest import ITEM_SIZES
 from resumer.checkpoint.stored import Stored, StoredCheckpoint
@@ -41,21 +42,25 @@ def bytes_of(tensor: paddle.Tensor) -> np.ndarray:
     return _view(tensor if _is_flat_on_cpu(tensor) else tensor.detach().contiguous().cpu())
 
 
-def first_bytes(tensor: paddle.Tensor) -> bytes:
-    return (_view(tensor) if _is_flat_on_cpu(tensor) else bytes_of(tensor.detach().flatten()[:256]))[:1024].tobytes()
+def checksum(tensors: Iterable[paddle.Tensor]) -> str:
+    """Of all their bytes."""
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        digest.update(bytes_of(tensor).data)
+    return digest.hexdigest()
 
 
 def blob_of(tensor: paddle.Tensor, must_be_finite: bool = False) -> Blob:
     return Blob(*form_of(tensor), lambda: bytes_of(tensor), _is_flat_on_cpu(tensor), must_be_finite)
 
 
+def has_bytes(value: Any) -> bool:
+    """False for anything but a tensor, and for a tensor without memory, such as the placeholder in every RNN."""
+    return isinstance(value, paddle.Tensor) and value.is_dense() and (value._is_initialized() or 0 in value.shape)
+
+
 def blob_if_tensor(value: object) -> Blob | None:
-    """None for anything else, and for a tensor without memory, such as the placeholder in every RNN."""
-    tensor: Any = value
-    has_bytes = (
-        isinstance(value, paddle.Tensor) and tensor.is_dense() and (tensor._is_initialized() or 0 in tensor.shape)
-    )
-    return blob_of(tensor) if has_bytes else None
+    return blob_of(value) if has_bytes(value) else None
 
 
 def from_array(array: np.ndarray) -> paddle.Tensor:
@@ -66,12 +71,13 @@ def from_array(array: np.ndarray) -> paddle.Tensor:
     return paddle.Tensor(array, paddle.framework._current_expected_place(), False, False, None, True)
 
 
-def watcher(tensor: paddle.Tensor) -> Callable[[], bytes]:
-    """A quick way to read a small tensor's bytes again and again."""
-    if not _is_flat_on_cpu(tensor):
-        return lambda: bytes_of(tensor).tobytes()
-    size = len(_view(tensor))
-    return lambda: ctypes.string_at(tensor.data_ptr(), size)
+def watch(tensor: paddle.Tensor) -> Callable[[], bool]:
+    """Gives the call that says whether the tensor has changed since. Until that call, no device is waited for."""
+    if _is_flat_on_cpu(tensor):
+        before = checksum([tensor])
+        return lambda: checksum([tensor]) != before
+    copy = tensor.detach().clone()
+    return lambda: checksum([tensor]) != checksum([copy])
 
 
 def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:

@@ -5,20 +5,29 @@ silently swap when same-shaped layers are built in another order. So the slots a
 tables that the optimizer itself consults.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import paddle
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
+from resumer.checkpoint import fit
+from resumer.checkpoint.fit import Difference
+from resumer.checkpoint.tensor_file import Blob
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import hyperparameters, memory
 from resumer.state.attributes import Attributes
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 MASTER = "master"
+_SLOTS_AT_LEAST = {"SGD": 0, "LBFGS": 0, "Momentum": 1, "Adagrad": 1}  # of a parameter's size; others have two
 Slots = dict[str, dict[str, paddle.Tensor]]  # by parameter, then by slot
 
 
@@ -75,7 +84,7 @@ class LiveOptimizer:
         own = {id(parameter) for parameter in self.parameters}
         self._names = {p.name: name for name, p in sorted(parameters.items(), key=lambda item: id(item[1]) in own)}
         self._check_parameters()
-        self.knobs: dict[str, Attributes] = {
+        self.attributes: dict[str, Attributes] = {
             prefix: hyperparameters.attributes_of(part, self._by_name, run) for prefix, part in self._parts.items()
         }
 
@@ -100,6 +109,17 @@ class LiveOptimizer:
         return " of ".join(kinds)
 
     @property
+    def least_slot_bytes(self) -> int:
+        """How much its slots will need, at the least."""
+        trained = sum(math.prod(p.shape) * p.element_size() for p in self.parameters if not p.stop_gradient)
+        return trained * _SLOTS_AT_LEAST.get(self.kind, 2)
+
+    def repeats_on(self, sparse: Collection[int]) -> bool:
+        """Whether it gives the same bits twice, when the parameters with these ids have sparse gradients."""
+        is_eager_adam = self.kind.startswith("Adam") and not getattr(self.optimizer, "_lazy_mode", True)
+        return not (is_eager_adam and any(id(parameter) in sparse for parameter in self.parameters))
+
+    @property
     def needs_closure(self) -> bool:
         return isinstance(self._parts[""], paddle.optimizer.LBFGS)
 
@@ -107,13 +127,13 @@ class LiveOptimizer:
         self._stepping.step()
 
     @contextmanager
-    def disabled(self) -> Iterator[None]:
-        """Make the user's own `optimizer.step()` do nothing."""
-        self.optimizer.step = lambda *_, **__: None
-        try:
+    def intercepted(self, may_update: Callable[[], bool]) -> Iterator[None]:
+        """Ask before each update, whoever calls for it. `minimize` does not pass through `step`."""
+        with ExitStack() as stack:
+            stack.enter_context(_asking(self.optimizer, "step", may_update))
+            for part in self._parts.values():
+                stack.enter_context(_asking(part, "_apply_optimize", may_update))
             yield
-        finally:
-            del self.optimizer.step
 
     def slots(self) -> Slots:
         found: Slots = {}
@@ -154,6 +174,26 @@ class LiveOptimizer:
                         part._accumulators[f"{part._name}_{slot}" if part._name else slot][owner] = own[slot]
 
 
+@contextmanager
+def _asking(optimizer: Any, method: str, may_update: Callable[[], bool]) -> Iterator[None]:
+    own = vars(optimizer).get(method)
+    inherited = getattr(type(optimizer), method)
+
+    @wraps(inherited)
+    def ask_first(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not may_update():
+            return None
+        return own(*args, **kwargs) if own and self is optimizer else inherited(self, *args, **kwargs)
+
+    vars(optimizer)[method] = MethodType(ask_first, optimizer)  # bound, so that a deep copy updates itself
+    try:
+        yield
+    finally:
+        del vars(optimizer)[method]
+        if own:
+            vars(optimizer)[method] = own
+
+
 def _forget_slots(optimizer: Optimizer) -> None:
     for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
         getattr(optimizer, table, {}).clear()
@@ -163,3 +203,61 @@ def _forget_slots(optimizer: Optimizer) -> None:
         for attribute, lists in vars(optimizer).items():
             if attribute.endswith("_dict") and isinstance(lists, dict) and "FP32_DenseTensor" in lists:
                 lists.update({key: [[] for _ in groups] for key, groups in lists.items() if groups is not None})
+
+
+class Optimizers(Part):
+    """The slots and attributes of a run's optimizers. Ranks other than the chief save only their shard's slots."""
+
+    def __init__(self, optimizers: Mapping[str, LiveOptimizer], tracked: Sequence[str], is_chief: bool) -> None:
+        self._optimizers, self._tracked, self._is_chief = optimizers, tracked, is_chief
+
+    def _kinds(self) -> dict[str, str]:
+        return {name: live.kind for name, live in self._optimizers.items()}
+
+    def capture(self) -> Captured:
+        blobs: dict[str, Blob] = {}
+        attributes: dict[str, Any] = {}
+        for live in self._optimizers.values():
+            attributes |= {key: part.state_dict() for key, part in _keyed_attributes(live).items()}
+            if self._is_chief or live.is_sharded:
+                for parameter, slots in live.slots().items():
+                    blobs |= {f"{_prefix(live)}{parameter}/{s}": memory.blob_of(t, True) for s, t in slots.items()}
+        return Captured({"knobs": attributes}, blobs, optimizers=self._kinds())
+
+    def check(self, saved: Saved) -> list[Difference]:
+        return fit.optimizer_differences(saved.manifest, self._kinds(), self._tracked)
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        edits, saved_attributes = [], saved.values["knobs"]
+        for name, live in self._optimizers.items():
+            live.attach({})  # free the old slots before reading the new
+            is_kept = name in saved.manifest.optimizers and name not in fresh.optimizers
+            if is_kept:
+                live.attach(_read_slots(saved, live, fresh.tensors))
+            for key, attributes in _keyed_attributes(live).items():
+                if key in saved_attributes:
+                    edits += attributes.edits(saved_attributes[key], key)
+                    if is_kept:
+                        attributes.restore(saved_attributes[key])
+        return edits
+
+
+def _keyed_attributes(live: LiveOptimizer) -> dict[str, Attributes]:
+    prefix = f"optimizer.{live.name}." if live.name else "optimizer."
+    return {prefix + part: attributes for part, attributes in live.attributes.items()}
+
+
+def _prefix(live: LiveOptimizer) -> str:
+    return f"optimizer/{live.name}/" if live.name else "optimizer/"
+
+
+def _read_slots(saved: Saved, live: LiveOptimizer, fresh: Collection[str]) -> Slots:
+    slots: Slots = {}
+    targets, prefix = [], _prefix(live)
+    for name, at in saved.tensors.items():
+        parameter, _, slot = name.removeprefix(prefix).rpartition("/")
+        if name.startswith(prefix) and parameter not in fresh and live.takes(parameter):
+            tensor = slots.setdefault(parameter, {})[slot] = live.new_slot(slot, at.entry.dtype, at.entry.shape)
+            targets.append((at, tensor))
+    memory.fill(saved.checkpoint, targets)
+    return slots

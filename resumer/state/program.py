@@ -4,26 +4,33 @@ A Program has only generated names, and building it again in one process moves t
 `fc_2`). Counting each kind of layer from zero again gives names that hold from build to build.
 """
 
-import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import paddle
 
-from resumer.checkpoint.stored import Stored, StoredCheckpoint
+from resumer.checkpoint import fit
+from resumer.checkpoint.fit import Difference
 from resumer.checkpoint.tensor_file import Blob
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 _GENERATED = re.compile(r"(.+?)_(\d+)(\..+)?")
 _RATE = re.compile(r"learning_rate_\d+")
 
 
-class LiveProgram:
-    def __init__(self, program: Any) -> None:
+class LiveProgram(Part):
+    """A Program's weights and optimizer slots."""
+
+    def __init__(self, program: Any, tracked: Sequence[str]) -> None:
         if not isinstance(program, paddle.static.Program):
             raise ConfigError(f"program must be a paddle.static.Program, not {type(program).__name__}")
+        self._program, self._tracked = program, tracked
         self.scheduler = getattr(program, "lr_scheduler", None)
         persistable = [value for value in program.list_vars() if value.persistable and value.has_name]
         variables = {value.name: value for value in persistable if not _RATE.fullmatch(value.name)}  # a setting
@@ -34,8 +41,6 @@ class LiveProgram:
         names = _structural_names(list(variables), parameters)
         self._tensors = {names[name]: scope.find_var(name).get_tensor() for name in variables}
         self._forms = {names[n]: (_dtype(value), tuple(value.shape)) for n, value in variables.items()}
-        trained = [names[name] for name in parameters if not variables[name].stop_gradient]
-        self._smallest = min(trained, key=lambda name: math.prod(self._forms[name][1]), default=None)
         self._rates = [scope.find_var(value.name).get_tensor() for value in persistable if value.name not in variables]
 
     def forms(self) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -51,11 +56,22 @@ class LiveProgram:
             return float(self.scheduler())
         return np.array(self._rates[0]).item() if self._rates else None
 
-    def blobs(self) -> dict[str, Blob]:
-        return {name: Blob.of(np.array(tensor), self._forms[name][0], True) for name, tensor in self._tensors.items()}
+    @contextmanager
+    def watched(self, on_run: Callable[[], object]) -> Iterator[None]:
+        """Tell of each `Executor.run`, unless it is given another Program."""
+        run = paddle.static.Executor.run
 
-    def smallest_weight(self) -> bytes:
-        return np.array(self._tensors[self._smallest]).tobytes() if self._smallest else b""
+        @wraps(run)
+        def tell_first(executor: Any, program: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if program is self._program or not isinstance(program, paddle.static.Program):
+                on_run()
+            return run(executor, program, *args, **kwargs)
+
+        paddle.static.Executor.run = tell_first
+        try:
+            yield
+        finally:
+            paddle.static.Executor.run = run
 
     def keep(self) -> Callable[[], None]:
         """Copy all values. Gives the call that puts them back."""
@@ -73,13 +89,20 @@ class LiveProgram:
             array, paddle.CPUPlace() if tensor._place().is_cpu_place() else paddle.framework._current_expected_place()
         )
 
-    def restore(
-        self, checkpoint: StoredCheckpoint, stored: Mapping[str, Stored], fresh: Collection[str], slots: bool
-    ) -> None:
-        for name in self._tensors.keys() & stored.keys():
+    def capture(self) -> Captured:
+        blobs = {name: Blob.of(np.array(tensor), self._forms[name][0], True) for name, tensor in self._tensors.items()}
+        return Captured({"as_built": {"buffers": {}, "weights": {}}}, blobs, optimizers={"": self.optimizer_kind})
+
+    def check(self, saved: Saved) -> list[Difference]:
+        found = fit.tensor_differences(saved.checkpoint, self.forms(), self._tracked)
+        return found + fit.optimizer_differences(saved.manifest, {"": self.optimizer_kind}, self._tracked)
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        for name in self._tensors.keys() & saved.tensors.keys():
             section, owner, *_ = name.split("/")
-            if owner not in fresh and (slots or section == "model"):
-                self.assign(name, checkpoint.array(stored[name]))
+            if owner not in fresh.tensors and (section == "model" or "" not in fresh.optimizers):
+                self.assign(name, saved.checkpoint.array(saved.tensors[name]))
+        return []
 
 
 def _dtype(value: Any) -> str:

@@ -16,7 +16,7 @@ _LEFT_OUT = ("keys", "_var_name", "verbose")
 
 
 def _family(scheduler: lr.LRScheduler, path: str = "") -> Iterator[tuple[str, lr.LRScheduler]]:
-    """A scheduler and those inside it, innermost first, each with the prefix of its knobs."""
+    """A scheduler and those inside it, innermost first, each with the prefix of its attributes."""
     for attribute, value in vars(scheduler).items():
         members = dict(enumerate(value)) if isinstance(value, list | tuple) else {"": value}
         for index, member in members.items():

@@ -66,7 +66,7 @@ class Fate:
             os.kill(os.getpid(), signal.SIGKILL)
         else:
             Path("waiting").touch()
-            while not supervisor._life.stops.reason:
+            while not supervisor._engine.stops.reason:
                 time.sleep(0.01)
 
 

@@ -130,7 +130,7 @@ class WaitAt:
     def on_step_end(self, metrics):
         if self.trainer.global_step == self.step:
             self.sign.touch()
-            processes.wait_for(lambda: self.trainer.supervisor._life.stops.reason)
+            processes.wait_for(lambda: self.trainer.supervisor._engine.stops.reason)
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])

@@ -4,14 +4,14 @@ import tempfile
 from pathlib import Path
 
 import resumer
-from resumer.engine.initialising import targets
+from resumer.engine.init_from import targets
 from resumer.importing.matching import match
 from resumer.importing.reading import read_foreign
 from resumer.state.live import LiveObjects
 
 
 def targets_of(model):
-    return targets(LiveObjects(Path(), model, None, None, None))
+    return targets(LiveObjects(Path(), model))
 
 
 def init_from(path, model, optimizer=None, schedule=None, **init):

@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import resumer
-from resumer.metrics.logbook import Logbook, Standing
+from resumer.metrics.logbook import Logbook, Place
 from tests import processes, toy
 from tests.toy import rows, train
 
@@ -127,7 +127,7 @@ def test_speed_and_time_left_count_only_this_start():
     logbook = Logbook(recorder, recorder)
     for _ in range(10):
         logbook.count(samples=8, seconds=0.5)
-    logbook.write_row(Standing(step=1_000_010, epoch=None, steps_left=240, seconds=5.0), {})
+    logbook.write_row(Place(step=1_000_010, epoch=None, steps_left=240, seconds=5.0), {})
     assert recorder.timings == {"steps_per_second": 2.0, "samples_per_second": 16.0}
     assert recorder.line == "step 1000010/1000250  2.0 steps/s  0:02:00 left"
 
@@ -137,4 +137,5 @@ def test_a_resumed_run_knows_its_speed_and_what_is_left(tmp_path, capsys):
     capsys.readouterr()
     trainer = train(tmp_path)
     assert "step 15/18  epoch 2" in capsys.readouterr().out
-    assert (trainer._run.logbook.since_start.steps, trainer._run.logbook.since_start.samples) == (4, 28)
+    pace = trainer.supervisor._engine.logbook.since_start
+    assert (pace.steps, pace.samples) == (4, 28)

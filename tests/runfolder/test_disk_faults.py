@@ -34,7 +34,7 @@ def count_to(run_dir, steps, listener=None, at=None, **checkpoint):
                 sv.wait()
                 with before_each_operation(listener):
                     sv.should_stop()
-                    sv._life.checkpointing.saver.join()
+                    sv._engine.writer.join()
     return sv
 
 

@@ -9,18 +9,19 @@ import paddle
 from resumer.data import collation
 from resumer.errors import ConfigError
 from resumer.exporting import calls, inference
+from resumer.trainer import Trainer, construction_of
+from resumer.trainer.job import Job
 from resumer.wording import listing
 
 
-def export(trainer: Any, at: Path | str | None, prefix: Path, part: str | None) -> inference.Proof:
+def export(trainer: Trainer, at: Path | str | None, prefix: Path, part: str | None) -> inference.Proof:
     """`at` is as for `Trainer.evaluate`. `part` names one of several models, or a sublayer."""
-    trainer._restore(at)
-    state = trainer._run
+    job = Job(construction_of(trainer))
+    job.load(at)
     model = _chosen(trainer.model, part)
-    state.validating = True  # so that a val_step which falls back on train_step updates nothing
-    with state.live.layers.evaluating(), trainer.supervisor.averaged():
+    with job.engine.live.layers.evaluating(), trainer.supervisor.averaged():
         with paddle.no_grad():
-            real = calls.watched(model, lambda: trainer.val_step(_first_batch(trainer)))
+            real = calls.watched(model, lambda: trainer.val_step(_first_batch(job)))
         specs = trainer.input_spec()
         call = real if specs is None else calls.declared(model, specs)
         if call is None or not call.inputs():
@@ -41,9 +42,8 @@ def _chosen(models: Any, part: str | None) -> paddle.nn.Layer:
     return layer
 
 
-def _first_batch(trainer: Any) -> Any:
+def _first_batch(job: Job) -> Any:
     """Of the validation data if there is any, as that is what val_step is written for."""
-    validation = trainer._made.validation
-    with closing(validation._feed if validation else trainer._feed) as feed:
+    with closing(job.validation.feed if job.validation else job.feed) as feed:
         feed.rewind()
         return collation.to_device(feed.take().pieces[0].data)

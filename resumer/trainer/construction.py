@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle.metric import Metric
@@ -13,55 +13,89 @@ from paddle.nn import Layer
 from resumer.checkpoint.progress import Horizon
 from resumer.config.schema import Config
 from resumer.data import seeding
-from resumer.data.batches import Loader
-from resumer.data.feed import Feed
+from resumer.data.feeds import Feeds
 from resumer.data.recipe import Recipe
 from resumer.distributed import averaging, group
-from resumer.engine import hooks
-from resumer.engine.feeds import Feeds
-from resumer.engine.scheduling import Scheduling
-from resumer.engine.state import RunState
-from resumer.engine.validation import Validation
+from resumer.engine.engine import run_folder
+from resumer.engine.observer import Observer
 from resumer.errors import ConfigError
-from resumer.metrics.console import Console
 from resumer.optim import building, groups
 from resumer.state import tracked
 from resumer.state.layers import Layers, unwrapped
-from resumer.state.live import by_name
+from resumer.state.live import LiveObjects, by_name
 from resumer.state.optimizers import is_optimizer
+from resumer.trainer import hooks
+from resumer.trainer.hooks import Hooks
+from resumer.trainer.scheduling import Scheduling
+
+if TYPE_CHECKING:
+    from resumer.trainer import Trainer
 
 
-def metrics_of(result: Any, hook: str) -> Mapping[str, Any]:
-    """What a step hook returned, as a dict."""
-    if isinstance(result, paddle.Tensor):
-        return {"loss": result}
-    if not isinstance(result, Mapping | None):
-        raise ConfigError(f"{hook} must return a loss tensor or a dict of scalars, not a {type(result).__name__}")
-    return result or {}
+@dataclass
+class Probe:
+    """What `resumer check` and the launcher add to a start."""
+
+    observers: list[Observer] = field(default_factory=list)
+    validate_also_at: set[int] = field(default_factory=set)
+    validation_batches: int | None = None
+    """Where to cut each validation off."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """What the hooks have made for one start."""
+
+    model: Any
+    optimizer: Any
+    live: LiveObjects
+    train_data: Recipe
+    val_data: Recipe | None
+    metrics: Sequence[Metric]
+    callbacks: Mapping[str, Any]
+    hooks: Hooks
+    notes: Sequence[str]
+
+    def check_unreplaced(self, model: Any, optimizer: Any) -> None:
+        if model is not self.model or optimizer is not self.optimizer:
+            raise ConfigError(
+                "self.model or self.optimizer was replaced during the run, which a resume could not build again.\n"
+                "Build all optimizers as a dict and choose with minimize(loss, name), or stop and use resume.reinit."
+            )
 
 
 class Construction:
     """`base` is the class whose hooks do nothing of the user's. Everything is built anew for each start."""
 
-    def __init__(self, trainer: Any, base: type, callbacks: Sequence[Any]) -> None:
-        self._trainer, self._base, self._given_callbacks = trainer, base, list(callbacks)
+    built: Built
+    """For the latest start."""
+
+    def __init__(self, trainer: "Trainer", base: type, callbacks: Sequence[Any]) -> None:
+        self.trainer, self._base, self._given_callbacks = trainer, base, list(callbacks)
+        self.state: dict[Any, Any] = {}
+        self.probe = Probe()
         self._first_state: dict[Any, Any] | None = None
         self._notes: list[str] = []
-        self.scheduling = Scheduling(self._config, Horizon())
-        self.validation: Validation | None = None
+        self.scheduling = Scheduling(self._config, Horizon(), self._build_scheduler)
 
     @property
     def _config(self) -> Config:
-        return self._trainer.config
+        return self.trainer.config
+
+    def _build_scheduler(self) -> Any:
+        return self._call("build_scheduler")
 
     def _call(self, hook: str) -> Any:
-        hooks.check_signature(getattr(self._trainer, hook), hook, [])
+        hooks.check_signature(getattr(self.trainer, hook), hook, [])
         seeding.seed_for(self._config.seed, hook)
-        return getattr(self._trainer, hook)()
+        return getattr(self.trainer, hook)()
 
-    def build(self) -> dict[str, Any]:
-        """The live objects, as keywords of the Supervisor."""
-        trainer, config = self._trainer, self._config
+    def build(self) -> Built:
+        trainer, config = self.trainer, self._config
+        if hasattr(trainer, "supervisor"):
+            if trainer.supervisor.status == "running":
+                raise ConfigError("run() and evaluate() cannot be called while this trainer runs")
+            del trainer.supervisor
         for hook in ("train_step", "val_step"):
             hooks.check_signature(getattr(trainer, hook), hook, ["batch"])
         self._first_state = deepcopy(trainer.state) if self._first_state is None else self._first_state
@@ -72,19 +106,17 @@ class Construction:
         self._train, self._val = self._recipes()
         feeds = Feeds(config, self._ranks, print)
         feeds.bind("", self._train, stand_in=False)
-        self.scheduling = Scheduling(config, feeds.horizon(0))
+        self.scheduling = Scheduling(config, feeds.horizon(0), self._build_scheduler)
         self._build_optimizer()
-        self._built = trainer.model, trainer.optimizer
         callbacks = hooks.named([*hooks.configured_callbacks(config), *self._given_callbacks])
         for callback in callbacks.values():
             callback.trainer = trainer
-        self.hooks = hooks.Hooks(config.seed, {"": trainer} | callbacks, self._base)
-        return {
-            "model": trainer.model,
-            "optimizer": trainer.optimizer,
-            "program": None,
-            "track": self._saved(callbacks),
-        }
+        listeners = Hooks(config.seed, {"": trainer} | callbacks, self._base)
+        model, optimizer = trainer.model, trainer.optimizer
+        live = LiveObjects(run_folder(config).path, model, optimizer, None, self._saved(callbacks), self.state)
+        data = self._train, self._val
+        self.built = Built(model, optimizer, live, *data, self._metrics(), callbacks, listeners, self._notes)
+        return self.built
 
     def _choose_device(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -101,17 +133,18 @@ class Construction:
         if not models:
             raise ConfigError("build_model must return a paddle.nn.Layer, or a dict of them; is `return` missing?")
         models = {name: unwrapped(model) for name, model in models.items()}  # resumer averages the gradients itself
-        self._trainer.model, self._layers = models.get("", models), Layers(models, {})
+        self.trainer.model, self._layers = models.get("", models), Layers(models, {})
         if frozen := groups.matched(config, "train.freeze", self._layers, config.train.freeze):
             self._layers.freeze(frozen)
             self._notes.append(f"frozen: {len(frozen)} of {len(self._layers.parameters())} tensors")
-        for model in models.values() if config.train.to_static else ():
-            paddle.jit.to_static(model, full_graph=True)
+        if config.train.to_static:
+            for model in models.values():
+                paddle.jit.to_static(model, full_graph=True)
 
     def _recipes(self) -> tuple[Recipe, Recipe | None]:
         train, ranks = self._config.train, self._ranks.size
-        is_default = getattr(self._trainer.collate, "__func__", None) is vars(self._base)["collate"]
-        collate = None if is_default else self._trainer.collate
+        is_default = getattr(self.trainer.collate, "__func__", None) is vars(self._base)["collate"]
+        collate = None if is_default else self.trainer.collate
         options = (train.batch_size, train.micro_batch_size, train.shuffle, train.drop_last, train.workers, collate)
         training = Recipe(self._call("train_data"), *options).checked("train_data's result")
         for key in ("batch_size", "shuffle", "drop_last", "workers"):
@@ -121,7 +154,7 @@ class Construction:
             return training, None
         size = self._config.validate.batch_size or train.micro_batch_size or -(-training.batch_size // ranks)
         val = Recipe(data, size, workers=train.workers, collate=collate, has_epochs=False).checked("val_data's result")
-        if not val.sampler_batches:  # each rank takes whole batches, which so are the same for any number of ranks
+        if not val.sampler_batches:  # each rank takes full batches, so that they are the same for any number of ranks
             val = replace(val, batch_size=val.batch_size * ranks, micro_batch_size=val.batch_size)
         return training, replace(val, shuffle=False, drop_last=False)
 
@@ -146,18 +179,15 @@ class Construction:
             optimizers = {
                 name: averaging.sharded(optimizer, self._ranks.size) for name, optimizer in optimizers.items()
             }
-        self._trainer.optimizer = optimizers.get("", optimizers)
+        self.trainer.optimizer = optimizers.get("", optimizers)
         self.scheduling.adopt(optimizers)
-        self.plan(self.scheduling.horizon)
-
-    def plan(self, horizon: Horizon) -> None:
-        self.scheduling.attach(horizon, lambda: self._call("build_scheduler"))
+        self.scheduling.plan(self.scheduling.horizon)
 
     def _saved(self, callbacks: Mapping[str, Any]) -> dict[str, Any]:
         """Whatever has state, except streams and samplers: their position is saved, and may be behind their state."""
         recipes = [recipe for recipe in (self._train, self._val) if recipe]
         positioned = [recipe.dataset if recipe.is_stream else recipe.sampler for recipe in recipes]
-        attributes = {name: value for name, value in vars(self._trainer).items() if not name.startswith("_")}
+        attributes = {name: value for name, value in vars(self.trainer).items() if not name.startswith("_")}
         found: dict[str, Any] = {}
         for name, value in {**attributes, **callbacks, "train_data": self._train.dataset}.items():
             is_parameter = isinstance(value, paddle.Tensor) and not value.stop_gradient
@@ -167,41 +197,12 @@ class Construction:
                 found[name] = value
         return found
 
-    def connect(self, state: RunState) -> Feed:
-        """Hand the data to the run that now holds the objects. Gives the training feed."""
-        state.progress.horizon, self.validation = self.scheduling.horizon, None
-        every = self._config.validate.every
-        if state.schedules.follow_score and every and every.unit == "seconds":
-            raise self._config.mistake("validate.every", "the clock would steer ReduceOnPlateau; use steps or epochs")
-        may_log_scores = self.hooks.has("on_step_end") or self.hooks.has("on_epoch_end")
-        if self._val:
-            loader = Loader(self._val, "validation", self._config.seed, self._ranks.rank, self._ranks.size)
-            self.validation = Validation(state, Feed(loader, state.console.say), self._val_step, self._metrics())
-        elif (self._config.validate.patience or state.schedules.follow_score) and not may_log_scores:
-            raise self._config.mistake("validate", "patience and ReduceOnPlateau need scores: define val_data(self)")
-        return state.feeds.bind("", self._train, stand_in=False)[0]
-
-    def _val_step(self, batch: Any) -> Mapping[str, Any]:
-        return metrics_of(self._trainer.val_step(batch), "val_step")
-
     def _metrics(self) -> list[Metric]:
         """The Metric objects among the trainer's attributes, or in a list or dict that is one."""
         found: dict[int, Metric] = {}
-        for value in vars(self._trainer).values():
+        for value in vars(self.trainer).values():
             members = (
                 value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
             )
             found |= {id(member): member for member in takewhile(lambda m: isinstance(m, Metric), members)}
         return list(found.values())
-
-    def check_unreplaced(self) -> None:
-        if self._trainer.model is not self._built[0] or self._trainer.optimizer is not self._built[1]:
-            raise ConfigError(
-                "self.model or self.optimizer was replaced during the run, which a resume could not build again.\n"
-                "Build all optimizers as a dict and choose with minimize(loss, name), or stop and use resume.reinit."
-            )
-
-    def announce(self, console: Console) -> None:
-        for note in self._notes:
-            console.say(f"  {note}")
-        self._notes = []

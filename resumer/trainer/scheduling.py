@@ -17,8 +17,8 @@ from resumer.state.optimizers import rate_of, scheduler_of, set_scheduler
 class Scheduling:
     """An optimizer that was built with a scheduler keeps it. Any other gets one, with its rate as the base."""
 
-    def __init__(self, config: Config, horizon: Horizon) -> None:
-        self._config, self.horizon = config, horizon
+    def __init__(self, config: Config, horizon: Horizon, build: Callable[[], Any]) -> None:
+        self._config, self.horizon, self._build = config, horizon, build
         self._optimizers: Mapping[str, Any] = {}
         self._own: dict[str, LRScheduler] = {}
         self._rates = {"": config.optimizer.learning_rate}
@@ -37,9 +37,11 @@ class Scheduling:
         built = {name: building.scheduler(self._config, rate, self.horizon) for name, rate in self._rates.items()}
         return built.get("") if "" in built else {n: s for n, s in built.items() if s is not None} or None
 
-    def attach(self, horizon: Horizon, build: Callable[[], Any]) -> None:
+    def plan(self, horizon: Horizon) -> None:
         self.horizon, config = horizon, self._config
-        built = by_name("build_scheduler", build() if self._rates else None, _is_scheduler, "an LRScheduler or None")
+        built = by_name(
+            "build_scheduler", self._build() if self._rates else None, _is_scheduler, "an LRScheduler or None"
+        )
         if strays := built.keys() - {"", *self._rates}:
             raise ConfigError(f"build_scheduler: there is no optimizer {strays.pop()!r} without a scheduler of its own")
         if config.scheduler.name and not self._rates and not self._config_was_used:

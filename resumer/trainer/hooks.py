@@ -42,7 +42,7 @@ def named(callbacks: Sequence[Any]) -> dict[str, Any]:
         if isinstance(callback, type) or not any(hasattr(callback, event) for event in EVENTS):
             raise ConfigError(f"a callback is an object with any of {', '.join(EVENTS)}; {callback!r} is not")
         seen[kind := type(callback).__name__] += 1
-        names[f"callback {kind}" + f" {seen[kind]}" * (seen[kind] > 1)] = callback
+        names[f"callback {kind} {seen[kind]}" if seen[kind] > 1 else f"callback {kind}"] = callback
     return names
 
 

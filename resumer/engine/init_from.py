@@ -1,31 +1,34 @@
 """`init.from`: a run's first weights, and perhaps its first step, from another run or another tool."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import paddle
 
-from resumer.checkpoint import fit
+from resumer.checkpoint.progress import Progress
 from resumer.config.recording import redacted
-from resumer.engine import resuming
-from resumer.engine.state import RunState
+from resumer.config.schema import Config
+from resumer.data.feeds import Feeds
+from resumer.engine.restore import Restored, Restorer
 from resumer.importing import opening
 from resumer.importing.matching import Target, Transfer, match
+from resumer.optim.schedule import Schedules
 from resumer.state import memory
 from resumer.state.layers import is_statistic
 from resumer.state.live import LiveObjects
 
 
-def initialise(state: RunState, plan: resuming.Planner | None) -> resuming.Changes:
-    config, live = state.config, state.live
+def initialise(
+    config: Config, progress: Progress, live: LiveObjects, restorer: Restorer, feeds: Feeds, schedules: Schedules
+) -> Restored:
+    """`progress` is that of a run at its very start."""
     settings = config.init
     assert settings.source is not None
     path = Path(settings.source).expanduser()
     own = opening.own_checkpoint(path)
     is_plain = settings.state == "all" and not settings.skip and not settings.rename
-    if own and is_plain and not fit.differences(own, live.expectation()):
-        changes = resuming.resume(state, own, (), plan)
-        resuming.forked(state)
-        return resuming.Changes([], [f"forked from {own.path}", *(f"with {e}" for e in changes.edits), *changes.lines])
+    if own and is_plain and not restorer.differences(own):
+        return restorer.fork(own)
     optimizer = None
     if settings.state == "all":
         if len(live.main_optimizers) != 1 or live.program:
@@ -37,11 +40,10 @@ def initialise(state: RunState, plan: resuming.Planner | None) -> resuming.Chang
     _load_weights(live, transfer)
     if optimizer:
         _load_slots(live, transfer)
-        state.feeds.skip(transfer.step)
-        progress = state.progress
-        progress.step, progress.epoch = transfer.step, state.feeds.main.position.epoch if state.feeds.main else 0
-        state.schedules.begin_at(progress.step, progress.epoch, transfer.schedule_position)
-    return resuming.Changes([], [f"from {redacted(settings.source)}:", *transfer.report])
+        feeds.skip(transfer.step)
+        progress = replace(progress, step=transfer.step, epoch=feeds.main.position.epoch if feeds.main else 0)
+        schedules.begin_at(progress.step, progress.epoch, transfer.schedule_position)
+    return Restored(progress, lines=[f"from {redacted(settings.source)}:", *transfer.report])
 
 
 def targets(live: LiveObjects) -> list[Target]:
@@ -74,7 +76,9 @@ def _load_slots(live: LiveObjects, transfer: Transfer) -> None:
     slots: dict[str, dict[str, paddle.Tensor]] = {}
     for key, arrays in transfer.slots.items():
         name = saved_as[id(tensors[f"model/{key}"])]
-        for slot, array in arrays.items() if optimizer.takes(name) else ():
+        if not optimizer.takes(name):
+            continue
+        for slot, array in arrays.items():
             dtype = "bfloat16" if array.dtype == "uint16" else array.dtype.name
             tensor = slots.setdefault(name, {})[slot] = optimizer.new_slot(slot, dtype, array.shape)
             memory.assign(tensor, array)

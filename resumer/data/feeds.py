@@ -1,6 +1,7 @@
 """The data streams of a run by name. The unnamed one defines the epoch, and with it the run's length."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from resumer.checkpoint.progress import Horizon
@@ -10,14 +11,16 @@ from resumer.data.batches import Batch, Loader, Position
 from resumer.data.feed import Feed
 from resumer.data.recipe import Recipe
 from resumer.distributed.group import Ranks
+from resumer.state.part import Captured, Fresh, Part, Saved
 
 
-class Feeds:
+class Feeds(Part):
     def __init__(self, config: Config, ranks: Ranks, say: Callable[[str], None]) -> None:
         self._config, self._ranks, self._say = config, ranks, say
         self._feeds: dict[str, Feed] = {}
         self._unbound: dict[str, Any] = {}  # saved positions of streams that this start has not asked for yet
         self._at_step_start: dict[str, Position] = {}
+        self._unchecked: dict[str, None] = {}  # names of feeds whose position was set, but not checked against the data
         self._head_start = 0
         self._steps = self._batches = 0  # of the unnamed stream, in this start
         self.taken: list[Batch] = []  # in this step
@@ -25,6 +28,9 @@ class Feeds:
     @property
     def main(self) -> Feed | None:
         return self._feeds.get("")
+
+    def __getitem__(self, name: str) -> Feed:
+        return self._feeds[name]
 
     def bind(self, name: str, recipe: Recipe, stand_in: bool) -> tuple[Feed, list[Edit]]:
         """A feed at the position of its name, and how its batch size was edited."""
@@ -37,7 +43,7 @@ class Feeds:
             feed.set_state_dict(saved)
         elif not name:
             feed.skip(self._head_start)
-        self._feeds[name] = feed
+        self._feeds[name], self._unchecked[name] = feed, None
         return feed, self.edits(name, saved)
 
     def edits(self, name: str, saved: Mapping[str, Any] | None) -> list[Edit]:
@@ -46,14 +52,25 @@ class Feeds:
             return []
         return [Edit(f"{name}.batch_size".lstrip("."), saved["batch_size"], now)]
 
+    def reconcile(self, name: str | None = None) -> bool:
+        """Check newly set positions against the data: of one stream, or all. Says if the unnamed one has changed."""
+        is_resized = False
+        for each in [each for each in self._unchecked if name in (None, each)]:
+            del self._unchecked[each]
+            is_resized |= self._feeds[each].reconcile() and not each
+        return is_resized
+
     def skip(self, batches: int) -> None:
-        """Begin where a run of another tool stood after that many steps."""
+        """Begin where a run of another tool was after that many steps."""
         self._head_start = batches
         if self.main:
             self.main.skip(batches)
 
-    def take(self, name: str) -> Batch:
-        feed = self._feeds[name]
+    def take(self, feed: Feed) -> Batch:
+        """A feed that is none of these, such as validation's, has no position to keep."""
+        name = feed.loader.name
+        if self._feeds.get(name) is not feed:
+            return feed.take()
         if name not in self._at_step_start:
             self._at_step_start[name] = feed.here()
         self.taken.append(feed.take())
@@ -86,13 +103,21 @@ class Feeds:
         )
         return Horizon(steps, epochs, per_epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._unbound | {name: feed.state_dict() for name, feed in self._feeds.items()}
+    def capture(self) -> Captured:
+        return Captured({"streams": self._unbound | {name: feed.state_dict() for name, feed in self._feeds.items()}})
 
-    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._unbound = {name: position for name, position in saved.items() if name not in self._feeds}
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        positions = saved.values["streams"]
+        self._unbound = {name: position for name, position in positions.items() if name not in self._feeds}
+        self._unchecked = dict.fromkeys(self._feeds)
         for name, feed in self._feeds.items():
-            feed.set_state_dict(saved[name]) if name in saved else feed.rewind()
+            feed.set_state_dict(positions[name]) if name in positions else feed.rewind()
+        edits = self.edits("", positions.get("")) if self.main else []
+        return [replace(edit, key="train.batch_size") for edit in edits]
+
+    @property
+    def are_in_use(self) -> bool:
+        return bool(self._feeds or self._unbound)
 
     def close(self) -> None:
         for feed in self._feeds.values():

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.metric import Metric
 
+from resumer.config.schema import AmpSettings
 from resumer.data import collation
+from resumer.data.batches import Batch
 from resumer.data.feed import Feed
-from resumer.engine.state import RunState
+from resumer.distributed.group import Ranks
 from resumer.errors import ConfigError
 from resumer.metrics.means import Means, floats, scalars
 from resumer.optim import precision
+from resumer.optim.average import Average
+from resumer.state.live import LiveObjects
 
 
 class _Outcome(NamedTuple):
@@ -27,64 +31,70 @@ class _Outcome(NamedTuple):
     updates: list[tuple[int, Any, Any]]  # calls of Metric.update, for the other ranks to repeat
 
 
+@dataclass(frozen=True)
+class Evaluated:
+    """The model as validation sees it."""
+
+    live: LiveObjects
+    average: Average | None
+    amp: AmpSettings | None
+    ranks: Ranks
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        layers = self.live.layers
+        with ExitStack() as stack:
+            stack.callback(layers.keep_statistics())
+            # The chief's statistics are the ones that the saved model has.
+            self.ranks.broadcast(t for name, t in layers.tensors().items() if name.endswith(("._mean", "._variance")))
+            for context in (layers.evaluating(), paddle.no_grad(), precision.autocast(self.amp)):
+                stack.enter_context(context)
+            if self.average:
+                stack.enter_context(self.average.applied())
+            yield
+
+
 class Validation:
     """Numbers are averaged, weighted by samples. A `paddle.metric.Metric` is reset before, and read after."""
 
     def __init__(
-        self, state: RunState, feed: Feed, step: Callable[[Any], Mapping[str, Any]], metrics: Sequence[Metric]
-    ):
-        self._state, self._feed, self._step, self._metrics = state, feed, step, list(metrics)
+        self,
+        model: Evaluated,
+        feed: Feed,
+        step: Callable[[Any], Mapping[str, Any]],
+        metrics: Sequence[Metric],
+        most_batches: int | None,
+    ) -> None:
+        self._model, self._ranks, self.feed, self._step = model, model.ranks, feed, step
+        self._metrics, self._most_batches = list(metrics), most_batches
         self._updates: list[tuple[int, Any, Any]] = []
 
-    def run(self, interruption: Callable[[], str | None]) -> dict[str, float] | str:
+    def run(
+        self,
+        take: Callable[[Feed], Batch],
+        interruption: Callable[[], str | None],
+        check: Callable[[Mapping[str, float]], None],
+    ) -> dict[str, float] | str:
         """The metrics, or the reason that `interruption` gave on any rank for cutting the pass short."""
         with self._setting(), ExitStack() as undo:
-            undo.callback(self._keep_values())
-            outcomes, reason = self._pass(interruption)
-            gathered = self._state.ranks.exchange((outcomes, reason))
+            undo.callback(self._model.live.user.keep())  # a pass that does not end is run again from its start
+            outcomes, reason = self._pass(take, interruption)
+            gathered = self._ranks.exchange((outcomes, reason))
             if reason := next((reason for _, reason in gathered if reason), None):
                 return reason
             outcomes = sorted((outcome for own, _ in gathered for outcome in own), key=lambda o: o.offset)
-            metrics = self._checked(self._combined(outcomes))
+            check(metrics := self._combined(outcomes))
             undo.pop_all()
             return metrics
 
-    def _checked(self, metrics: dict[str, float]) -> dict[str, float]:
-        config, monitor = self._state.config, self._state.config.validate.monitor
-        matters = monitor != "loss" or config.validate.patience or self._state.schedules.follow_score
-        if matters and monitor not in metrics:
-            given = ", ".join(metrics) or "nothing"
-            raise config.mistake("validate.monitor", f"validation gives no {monitor!r}, only {given}")
-        return metrics
-
-    def _keep_values(self) -> Callable[[], None]:
-        """A pass that is cut short is run again whole, so what it did to `state` must not be saved."""
-        user, tracked = deepcopy(self._state.user), deepcopy(self._state.live.tracked_values())
-
-        def put_back() -> None:
-            self._state.user.clear()
-            self._state.user.update(user)
-            self._state.live.restore_tracked(tracked)
-
-        return put_back
-
     @contextmanager
     def _setting(self) -> Iterator[None]:
-        state, layers = self._state, self._state.live.layers
-        with ExitStack() as stack:
-            stack.callback(layers.keep_statistics())
-            state.validating = True
-            stack.callback(setattr, state, "validating", False)
-            stack.callback(self._feed.close)
+        with self._model.in_eval_mode(), ExitStack() as stack:
+            stack.callback(self.feed.close)
             stack.callback(self._reset_metrics)
-            # The chief's statistics are the ones that the saved model has.
-            state.ranks.broadcast(t for name, t in layers.tensors().items() if name.endswith(("._mean", "._variance")))
-            for context in (layers.evaluating(), paddle.no_grad(), precision.autocast(state.config.train.amp)):
-                stack.enter_context(context)
-            if state.average:
-                stack.enter_context(state.average.applied())
-            for index in range(len(self._metrics)) if state.ranks.size > 1 else ():
-                stack.enter_context(self._recording(index))
+            if self._ranks.size > 1:
+                for index in range(len(self._metrics)):
+                    stack.enter_context(self._recording(index))
             self._reset_metrics()
             yield
 
@@ -108,13 +118,15 @@ class Validation:
         finally:
             del metric.update
 
-    def _pass(self, interruption: Callable[[], str | None]) -> tuple[list[_Outcome], str | None]:
-        feed, outcomes = self._feed, []
+    def _pass(
+        self, take: Callable[[Feed], Batch], interruption: Callable[[], str | None]
+    ) -> tuple[list[_Outcome], str | None]:
+        feed, outcomes = self.feed, []
         feed.rewind()
-        while feed.position.epoch == 0:
+        while feed.position.epoch == 0 and feed.position.batches != self._most_batches:
             if reason := interruption():
                 return [], reason
-            for piece in feed.take().pieces:
+            for piece in take(feed).pieces:
                 feed.loader.seed_for("validate", 0, piece.offset)
                 self._updates = []
                 result = self._step(collation.to_device(piece.data))
@@ -131,7 +143,7 @@ class Validation:
 
     def _combined(self, outcomes: list[_Outcome]) -> dict[str, float]:
         means = Means()
-        if self._state.ranks.size > 1:
+        if self._ranks.size > 1:
             self._reset_metrics()
         for outcome in outcomes:
             means.add(outcome.numbers, outcome.size)

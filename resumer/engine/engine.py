@@ -1,0 +1,567 @@
+"""The Engine: owns a run's progress, and decides between two steps whether to restore, save or stop."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Literal
+
+from resumer.checkpoint import fit
+from resumer.checkpoint.progress import Progress, Score, Scores
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.config.intervals import Cadence, Interval, Moment
+from resumer.config.schema import Config
+from resumer.data import seeding
+from resumer.data.batches import Batch
+from resumer.data.feed import Feed
+from resumer.data.feeds import Feeds
+from resumer.data.recipe import Recipe
+from resumer.distributed import group
+from resumer.engine import environment, messages, rules
+from resumer.engine.agreement import RankMessage, agree
+from resumer.engine.guard import Guard
+from resumer.engine.journal import Journal
+from resumer.engine.mirroring import Mirroring
+from resumer.engine.observer import Observer, RunView
+from resumer.engine.restore import Restored, Restorer, RunLength, rate_lines
+from resumer.engine.rules import VALIDATION, Task
+from resumer.engine.saver import Saver, Writer
+from resumer.engine.step import Outcome, Step
+from resumer.engine.stops import Stops, outranking
+from resumer.errors import CheckpointError, ConfigError, ResumerError
+from resumer.metrics.console import Console
+from resumer.metrics.curves import Curves
+from resumer.metrics.logbook import Logbook, Place
+from resumer.metrics.means import floats
+from resumer.optim import precision
+from resumer.optim.average import Average
+from resumer.optim.schedule import Planner, Schedules
+from resumer.runfolder.folder import RunFolder
+from resumer.runfolder.search import Choice
+from resumer.state.live import LiveObjects
+from resumer.state.part import Parts
+
+Status = Literal["ready", "running", "finished", "stopped", "failed"]
+
+
+class Next(Enum):
+    """What the front end is to do after a boundary."""
+
+    RESTORED = auto()  # nothing, but it should know that the state has jumped: at the start, and after a rollback
+    PENDING = auto()  # the tasks of `pending()`
+    STEP = auto()
+    END = auto()
+
+
+class Phase(Enum):
+    RESTORED = auto()  # the front end has not heard of it yet
+    STARTING = auto()  # it has, and may be running its hooks
+    STARTED = auto()  # no step has begun since
+    IN_STEP = auto()  # the loop may be changing anything
+    STEPPED = auto()  # a step is counted, and the next has not begun
+
+
+def run_folder(config: Config) -> RunFolder:
+    if config.run_dir is None:
+        raise config.mistake("run_dir", "a config that is not a file has no name to derive it from; set it")
+    return RunFolder.at(config.run_dir)
+
+
+class Engine:
+    """One start of a run. Making it touches nothing on disk; `running()` locks the folder and restores.
+
+    `seconds_spent` count towards the time limit, as they do towards a queue's.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        live: LiveObjects,
+        *,
+        planner: Planner | None = None,
+        tasks: Sequence[Task] = (),
+        observers: Sequence[Observer] = (),
+        seconds_spent: float = 0.0,
+    ) -> None:
+        self.config, self.live, self._tasks, self._observers = config, live, tasks, observers
+        self.folder, self.ranks, train = run_folder(config), group.join(), config.train
+        folder, ranks = self.folder, self.ranks
+        if live.program and (train.amp or train.ema or train.clip_grad_norm or ranks.size > 1):
+            raise ConfigError(
+                "amp, ema, clip_grad_norm and several processes need a model; a program must build them in"
+            )
+        precision.prepare(train.amp, list(live.layers.models.values()), [o.optimizer for o in live.optimizers.values()])
+
+        self.console = console = Console(speaks=ranks.is_chief)
+        self.curves = curves = Curves(folder.path, lambda: self._progress.step, console.warn)
+        self.logbook = Logbook(console, curves)
+        self.feeds = Feeds(config, ranks, console.say)
+        self.schedules = Schedules(live, config.scheduler.unit, folder.path, planner)
+        self.average = Average(live.layers, train.ema.decay, ranks.is_chief) if train.ema else None
+        self.stops = Stops(folder, train.time_limit, seconds_spent, ranks.is_chief)
+        self._journal = Journal(folder, config, ranks, console, curves)
+        self.guard = Guard(config.guard.on_nan, live, self._journal, console)
+        self.step = Step(config, live, ranks, self.feeds, self.schedules, self.guard)
+        self._parts = Parts(
+            live.parts(ranks.is_chief),
+            self.average,
+            self.step.updater.loss_scale,
+            self.logbook,
+            self.feeds,
+            RunLength(config, self.feeds, self.schedules) if planner else None,
+            self.schedules,
+        )
+        self._restorer = Restorer(config, self._parts, self.schedules, live.tracked_names, ranks)
+        self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console)
+        self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
+        self._saver = Saver(config, self._parts, self.writer, ranks, self._journal, curves)
+
+        scores = Scores(config.validate.monitor, config.validate.mode)
+        self._progress = Progress(scores=scores, horizon=self.schedules.horizon)
+        self.status: Status = "ready"
+        self.phase = Phase.RESTORED
+        self.resumed_from: StoredCheckpoint | None = None
+        self.had_finished = False  # before this start
+        self._began, self._cadence = time.monotonic(), Cadence(Moment())
+        self._agreed = RankMessage(None, False, False, 0.0, {}, 0, {})  # at the latest boundary
+        self._unlogged: Outcome | None = None  # a step whose metrics wait for those of the other ranks
+        self._unscored: dict[str, float] = {}  # a validation that counts only at the boundary
+        self._wants_to_finish = self._tasks_are_postponed = self._told_of_monitor = False
+        self._ending = ""  # how this start ended, for the history
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    def _update(self, **changes: Any) -> None:
+        self._progress = replace(self._progress, **changes)
+
+    @property
+    def is_at_end(self) -> bool:
+        return rules.is_at_end(self._progress, self.config)
+
+    # Entering and leaving
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Lock the run folder and restore. On the way out, let everything go; only a boundary saves."""
+        with self.stops.listening(), ExitStack() as stack:
+            stack.callback(self.console.close)
+            self.ranks.by_chief(lambda: stack.enter_context(self._journal.locked()))
+            stack.callback(self._note_end)
+            for release in (self.curves.close, self.feeds.close, self.schedules.leave, self.live.leave):
+                stack.callback(release)
+            stack.callback(lambda: self._mirroring.close(abandon=self.stops.forced))
+            stack.callback(lambda: self.writer.close(abandon=self.stops.forced))
+            try:
+                self._start()
+                yield
+            except BaseException as error:
+                self._fail(error)
+                raise
+        self.stops.raise_deferred()
+
+    def _note_end(self) -> None:
+        kind: Any = self.status
+        self._journal.note(kind, self._progress.step, self._ending, self.logbook.since_start.seconds)
+
+    def _fail(self, error: BaseException) -> None:
+        self.guard.abandon_step()
+        self.console.hide_bar()
+        if self.status in ("finished", "stopped"):
+            return
+        if isinstance(error, KeyboardInterrupt):
+            self.status, self._ending = "stopped", "left at once, without saving"
+            self.console.say("left at once; the same command continues from the last checkpoint")
+        else:
+            self.status, self._ending = "failed", messages.cause(error)
+            self.console.note(f"failed at step {self._progress.step}: {self._ending}")
+
+    # Restoring
+
+    def _start(self) -> None:
+        self.live.user.refuse_unsavable()
+        search = partial(self._restorer.choose, self.folder, reinit=self.config.resume.reinit)
+        choice = self.ranks.by_chief(lambda: self._mirroring.choose(search))
+        self.resumed_from = checkpoint = choice.checkpoint
+        restored = self._continue_from(choice)
+        self.had_finished = self._progress.finished and self.is_at_end
+        for conflict in (*environment.conflicts(), *self.live.unrepeatable()):
+            self.console.warn(conflict)
+        if checkpoint is None:
+            self.console.say(messages.starting(self.folder.shown, self._progress))
+            self.curves.text("model", messages.model_summary(self.live))
+        elif not self.had_finished:
+            self.console.say(messages.resumed(self.folder.shown, self._progress, self.feeds.are_in_use))
+        elif self.ranks.is_chief:
+            self.writer.complete_pruning(checkpoint.manifest)
+        self._report(restored)
+        if checkpoint:
+            self._saver.note_resumed(checkpoint, self._progress)
+        self.status = "running"
+        self.seed()
+
+    def _roll_back(self) -> None:
+        """Return to the last good checkpoint, as a new start would."""
+        self.writer.join()
+        steps = self.folder.steps
+        choice = self.ranks.by_chief(lambda: self._restorer.choose(self.folder, reversed(steps().items()), ()))
+        if choice.checkpoint is None:
+            raise CheckpointError(f"{self.folder.shown} has no checkpoint to roll back to")
+        self._wants_to_finish = False
+        restored = self._continue_from(choice)
+        self.console.say(f"rolled back to step {choice.checkpoint.step}")
+        self._report(restored)
+        self._saver.note_resumed(choice.checkpoint, self._progress)
+
+    def _continue_from(self, choice: Choice) -> Restored:
+        """Bring the objects, the run folder and the mirror to the chosen checkpoint, or to the run's beginning."""
+        restored = self._restorer.restore(choice.checkpoint, choice.fresh) if choice.checkpoint else self._begin()
+        self._progress = progress = restored.progress
+        self._journal.continue_from(choice, progress.step, self.live.least_bytes())
+        self._mirroring.start_uploads()
+        same_path = not restored.is_steered and self.config.guard.on_nan != "fail"
+        known = progress.passed_over, self._journal.record.passed_over
+        self.guard.resume([*rules.passes_to_repeat(progress.step, *known, keep_later=same_path), *self.guard.passes])
+        self._update(passed_over=self.guard.passes)
+        self._restart_cadence()
+        self.phase = Phase.RESTORED
+        return restored
+
+    def _begin(self) -> Restored:
+        if self.live.were_trained:
+            self.console.warn(
+                "this model was trained before, but the run has no checkpoint; build it anew to start afresh"
+            )
+        restored = Restored(self._progress)
+        if self.config.init.source:
+            from resumer.engine.init_from import initialise  # the readers of other tools' files are rarely needed
+
+            restored = initialise(self.config, self._progress, self.live, self._restorer, self.feeds, self.schedules)
+        if not restored.progress.step:
+            self.ranks.broadcast(self.live.layers.parameters().values())
+        if self.average and not self.average.count:
+            self.average.reset()
+        return restored
+
+    def _report(self, restored: Restored) -> None:
+        """Show the changes everywhere, and keep the checkpoint from which an edit can be undone."""
+        step = self._progress.step
+        for warning in restored.warnings:
+            self.console.warn(warning)
+        if lines := [*(f"edited {edit}" for edit in restored.edits), *restored.lines]:
+            self.console.say("\n".join(f"  {line}" for line in lines))
+            self.curves.text("edits", "\n".join(lines))
+        if restored.edits:
+            self._journal.note("edit", step, "; ".join(map(str, restored.edits)))
+        if restored.is_steered:
+            self._update(edited_at=tuple(sorted({*self._progress.edited_at, step})))
+
+    def _restart_cadence(self) -> None:
+        progress = self._progress
+        self._cadence = Cadence(Moment(max(progress.step - 1, 0), progress.epoch_before))
+        self._cadence.advance(Moment(progress.step, progress.epoch))  # a body may ask what is due before its step ends
+
+    def load(self, checkpoint: StoredCheckpoint) -> None:
+        """Take a checkpoint to look at, not to train from: no lock, no optimizer, nothing written."""
+        if misfits := [d for d in self._restorer.differences(checkpoint) if d.optimizer is None]:
+            lines = [f"{checkpoint.path} does not fit this model", *fit.table(misfits)]
+            raise CheckpointError("\n".join([*lines, "Use the config that it was trained with."]))
+        optimizers = [fit.Difference(name, "", "", optimizer=name) for name in self.live.optimizers]
+        self._progress = self._restorer.restore(checkpoint, optimizers).progress
+
+    # Data
+
+    def open_stream(self, name: str, recipe: Recipe, stand_in: bool = False) -> Feed:
+        """A stream of batches at the saved position of its name. The unnamed one counts the epochs."""
+        feed, edits = self.feeds.bind(name, recipe, stand_in)
+        if self.status != "ready":
+            self._report(Restored(self._progress, edits))
+            self._follow_streams(name)
+        return feed
+
+    def _follow_streams(self, name: str | None = None) -> None:
+        """The unnamed stream jumps if an edit has ended the epoch that was saved. The run's length may then change."""
+        is_resized, main, step = self.feeds.reconcile(name), self.feeds.main, self._progress.step
+        if main and not name and not self.feeds.taken and (is_resized or main.position.epoch != self._progress.epoch):
+            rates = self.schedules.rates()
+            self.schedules.jump(step, main.position.epoch, self.feeds.horizon(step))
+            self._update(epoch=main.position.epoch, horizon=self.schedules.horizon)
+            self._restart_cadence()
+            for line in rate_lines(rates, self.schedules.rates()):
+                self.console.say(line)
+
+    def take(self, feed: Feed) -> Batch:
+        """The next batch of a stream. If it cannot be loaded, the stream stays where it was."""
+        batch = self.feeds.take(feed)
+        for observer in self._observers:
+            observer.on_batch(feed, batch)
+        return batch
+
+    def seed(self) -> None:
+        """Seed the generators for code that runs at this step without a batch."""
+        seeding.seed_for(self.config.seed, "step", self._progress.step)
+
+    # The boundary
+
+    def boundary(self) -> Next:
+        """Call it between steps, and again after doing what it says. All ranks get the same answer."""
+        if self.status != "running":
+            return Next.END
+        if self.phase is Phase.RESTORED:
+            self.phase = Phase.STARTING
+            return Next.RESTORED
+        if self.phase is Phase.STARTING:
+            self._complete_start()
+        if self._has_tasks():
+            return Next.PENDING
+        self._check_between_steps()
+        self._agree()
+        if self.guard.rollback_due:
+            self._roll_back()
+            return self.boundary()
+        if self._has_tasks():  # the ranks may only now have heard that this step is the last
+            return Next.PENDING
+        if self.is_at_end or self._agreed.stop:
+            self._conclude()
+            return Next.END
+        due = self._is_milestone() | self.is_due("checkpoint", self.config.checkpoint.every)
+        if self._progress.finished:  # an edit has made the run longer
+            self._update(finished=False)
+        self._saver.at_boundary(self._progress, due)
+        return Next.STEP
+
+    def _complete_start(self) -> None:
+        self.phase = Phase.STARTED
+        for observer in self._observers:
+            observer.on_start(self._view())
+        self._follow_streams()
+        if self.config.guard.on_nan == "rollback":  # it needs a checkpoint that holds all of this very state
+            self._saver.requested |= self._saver.differs_from_resumed()
+
+    def _view(self) -> RunView:
+        return RunView(self._progress, self._parts.capture)
+
+    @property
+    def _holds_other_weights(self) -> bool:
+        return self.live.layers.is_evaluating or bool(self.average and self.average.is_applied)
+
+    def _check_between_steps(self) -> None:
+        if self._holds_other_weights:
+            raise ConfigError("a step cannot end inside sv.averaged(): the average would be saved as the model")
+        self.schedules.check_untouched()
+        self.step.check_values()
+
+    def _agree(self) -> None:
+        """Settle what holds for all ranks, with one message."""
+        stop, save, step = self.stop_reason(), self.writer.retry_due() or self._saver.requested, self._unlogged
+        metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
+        agreed = RankMessage(stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored)
+        if self.ranks.size > 1:
+            agreed = agree(self.ranks, agreed)
+            self._log_step(agreed.metrics)
+        self._agreed, self._unscored = agreed._replace(stop=outranking(self._agreed.stop, agreed.stop)), {}
+        self._saver.requested = agreed.save
+        self.stops.request(self._agreed.stop)
+        if agreed.finish:
+            self._update(ended_for_good=True)
+        if agreed.validation:
+            self._take_score(agreed.validation)
+
+    def _is_milestone(self) -> bool:
+        progress, every = self._progress, self.config.checkpoint.keep_every
+        due = self.is_due("keep", every)
+        if due and every and every.unit != "steps" and progress.step not in progress.milestones:
+            self._update(milestones=(*progress.milestones, progress.step))
+        return due
+
+    def _save_last(self, finished: bool) -> None:
+        self._is_milestone()
+        self._update(finished=finished)
+        self._saver.save_last(self._progress)
+
+    def _conclude(self) -> None:
+        self.console.hide_bar()
+        self._save_last(finished=self.is_at_end and not self._progress.owed)
+        progress = self._progress
+        self.status = "finished" if progress.finished else "stopped"
+        self.stops.deferring = False
+        self.feeds.close()
+        if progress.finished:
+            patience = self.config.validate.patience
+            self.console.say(messages.finished(self.folder.shown, progress, patience, self.had_finished))
+            self.live.end_training()
+        else:
+            self._ending = self._agreed.stop or ""
+            self.console.say(messages.stopped(progress.step, self._agreed.stop))
+            self.curves.close()  # a resume would cut off whatever is logged from here on
+        for observer in self._observers:
+            observer.on_end(self._view())
+        self.stops.raise_deferred()
+
+    # Tasks
+
+    def _has_tasks(self) -> bool:
+        if self._tasks_are_postponed or self.guard.rollback_due:
+            return False
+        if self.is_at_end and any(task.name == VALIDATION for task in self._tasks):
+            self._update(owed=rules.with_last_validation(self._progress))
+        return bool(self._progress.owed)
+
+    def pending(self) -> Iterator[str]:
+        """The names of the tasks that this step owes. Each counts as done once the next is asked for."""
+        while self._has_tasks():
+            yield self._progress.owed[0]
+            if not self._tasks_are_postponed:
+                self._update(owed=self._progress.owed[1:])
+
+    def postpone_tasks(self, stop: str) -> None:
+        """All ranks have cut the task at hand short for this stop. The next start does it, and those after it."""
+        self._agreed, self._tasks_are_postponed = self._agreed._replace(stop=stop), True
+
+    # The step
+
+    def begin_step(self) -> None:
+        self.phase = Phase.IN_STEP
+        self.step.begin(self._progress.step + 1)
+
+    def end_step(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Count the step, and note the tasks that are due. Gives its metrics with those of the update."""
+        self.phase, before, main = Phase.STEPPED, self._progress, self.feeds.main
+        self._unlogged = outcome = self.step.end(metrics)
+        if self.average and not self.guard.passed:
+            self.average.update()
+        step, epoch = before.step + 1, main.position.epoch if main else before.epoch
+        self.schedules.move_to(step, epoch)
+        self._cadence.advance(Moment(step, epoch, self._seconds if self.ranks.size == 1 else self._agreed.seconds))
+        owed = tuple(task.name for task in self._tasks if self.is_due(task.name, task.every) or step in task.also_at)
+        self._update(step=step, epoch=epoch, epoch_before=before.epoch, owed=owed)
+        self.logbook.count(sum(batch.size for batch in outcome.batches), outcome.seconds)
+        if self.ranks.size == 1:
+            self._log_step(outcome.metrics)
+        if not self.guard.rollback_due:
+            for observer in self._observers:
+                observer.on_step(self._view(), outcome.metrics)
+        return outcome.metrics
+
+    def _log_step(self, metrics: Mapping[str, Any]) -> None:
+        """Take the finished step's metrics over all ranks."""
+        step, self._unlogged = self._unlogged, None
+        if step is None:
+            return
+        if not self.guard.passed:
+            if not step.guarded and not math.isfinite(float(metrics.get("loss", 0.0))):
+                self.guard.trip("loss", None, step.batches)
+            else:
+                self.logbook.add(metrics)
+        if self.guard.passes is not self._progress.passed_over:
+            self._update(passed_over=self.guard.passes)
+        if self.is_due("log", self.config.log.every):
+            self.logbook.write_row(self._place(), step.rates)
+
+    def is_due(self, purpose: str, interval: Interval | None) -> bool:
+        """Whether the step just finished falls on the interval. Each purpose has a clock of its own."""
+        return self._cadence.due(purpose, interval)
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def _place(self) -> Place:
+        progress = self._progress
+        total = self.feeds.horizon(progress.step).steps
+        left = None if total is None else max(total - progress.step, 0)
+        return Place(progress.step, progress.epoch if self.feeds.main else None, left, self._seconds)
+
+    # Validation
+
+    def log_validation(self, metrics: dict[str, float]) -> None:
+        """Of this rank alone, at any time. It counts as a score once the step is complete and the ranks agree."""
+        if self.ranks.size > 1 or self.phase is Phase.IN_STEP:
+            self._unscored |= metrics
+            self.logbook.write("validation", self._progress.step, metrics)
+        else:
+            self._write_validation(metrics)
+
+    def end_validation(self, metrics: dict[str, float]) -> None:
+        """The result of the validation task, the same on all ranks."""
+        self._update(validated_at=self._progress.step)
+        self._write_validation(metrics)
+        for observer in self._observers:
+            observer.on_validation(self._view(), metrics)
+
+    def _write_validation(self, metrics: dict[str, float]) -> None:
+        is_best, scores = self._take_score(metrics), self._progress.scores
+        self.logbook.write("validation", self._progress.step, metrics, "  (best)" if is_best else "")
+        if scores.scored_at is None and not self._told_of_monitor:
+            self._told_of_monitor = True
+            self.console.warn(
+                f"no best checkpoint is kept, as this validation has no {scores.monitor!r}; "
+                f"set validate's monitor to one of {list(metrics)}, and its mode to min or max"
+            )
+
+    def _take_score(self, metrics: Mapping[str, float]) -> bool:
+        """Count a validation, once a step, and have it saved if it is among the best. Says whether it is the best."""
+        step, scores, keep = self._progress.step, self._progress.scores, max(self.config.checkpoint.keep_best, 1)
+        if scores.monitor not in metrics or scores.scored_at == step:
+            return False
+        score = Score(step, metrics[scores.monitor])
+        self._update(scores=(scores := scores.after(score, keep)))
+        self.schedules.take_score(score.value)
+        self._saver.requested |= score in scores.ranking[:keep]
+        return score == scores.best
+
+    # Requests
+
+    def stop_reason(self) -> str | None:
+        """Why this rank would stop. Also shows the outside that the run is alive, so call it during long tasks."""
+        seconds = self._seconds
+        if self._journal.beat_due(seconds):
+            self._journal.beat(seconds, self._progress.step, self._place().total, self.logbook.since_start.seconds)
+        if self.logbook.wants_drawing(seconds):
+            self.logbook.draw(self._place())
+        return self.stops.pending(seconds)
+
+    def finish(self) -> None:
+        """End the run for good at the next boundary."""
+        self._wants_to_finish = True
+        if self.ranks.size == 1:
+            self._update(ended_for_good=True)
+
+    def save(self) -> None:
+        """Save now if the step is complete, or else at its boundary, where other ranks hear of it too."""
+        is_complete = self.phase is not Phase.IN_STEP and not self._progress.owed and not self.guard.rollback_due
+        if self.status == "running" and is_complete and not self._holds_other_weights and self.ranks.size == 1:
+            self._saver.save_early(self._progress)
+        else:
+            self._saver.requested = True
+
+    def save_before_error(self) -> None:
+        """An error is on its way, and no step has begun to change anything. One rank alone cannot save."""
+        self.feeds.put_back()
+        if self.ranks.size == 1:
+            try:
+                self._save_last(finished=False)
+            except ResumerError as error:  # the first error is the one to raise
+                self.console.warn(str(error))
+
+    def leave_loop(self, step_has_begun: bool) -> bool:
+        """Stop, as the loop was left before its end. Says whether a boundary can follow, which then saves."""
+        self.stops.request("the loop was left")
+        self.guard.abandon_step()
+        if self.phase is Phase.IN_STEP:
+            if any(self.ranks.exchange(step_has_begun)):
+                self.writer.wait()
+                self.status, self._ending = "stopped", "left in the middle of a step"
+                return False
+            self.phase = Phase.STEPPED
+        self.feeds.put_back()
+        return True
+
+    def save_additions(self) -> None:
+        """Add to a run that has just finished what was logged or put into `state` since, but never other weights."""
+        if self.ranks.size == 1 and not self._saver.amend(self._progress):
+            self.console.warn("the model was changed after the loop, so nothing from after it is saved")

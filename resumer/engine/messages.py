@@ -1,0 +1,45 @@
+"""What the Engine says as a start begins and ends."""
+
+import math
+
+from resumer.checkpoint.progress import Progress
+from resumer.config.recording import redacted
+from resumer.state.live import LiveObjects
+
+_SUMMARY_LINES = 300
+
+
+def starting(folder: str, progress: Progress) -> str:
+    return f"starting {folder} at step {progress.step}" if progress.step else f"starting {folder}"
+
+
+def resumed(folder: str, progress: Progress, has_epochs: bool) -> str:
+    text = f"resumed {folder} from step {progress.step}"
+    return f"{text} (epoch {progress.epoch})" if has_epochs else text
+
+
+def stopped(step: int, reason: str | None) -> str:
+    saved = " and saved" if step else ""
+    return f"stopped at step {step} ({reason}){saved}; run the same command again to continue"
+
+
+def finished(folder: str, progress: Progress, patience: int | None, already: bool) -> str:
+    text = f"{folder} {'has already finished' if already else 'finished'} at step {progress.step}"
+    if patience and progress.scores.since_best >= patience:
+        text += f", after {patience} validations without a better score"
+    if best := progress.scores.best:
+        text += f"; best {progress.scores.monitor} {best.value:.4g} at step {best.step}"
+    return text
+
+
+def cause(error: BaseException) -> str:
+    """One line for the history. Paddle has no type of its own for a lost rank."""
+    text = "another rank is gone" if "gloo/transport" in str(error) else f"{type(error).__name__}: {error}"
+    return redacted(text.splitlines()[0])[:500]
+
+
+def model_summary(live: LiveObjects) -> str:
+    forms = {name.partition("/")[2]: form for name, form in live.forms().items()}
+    width, values = max(map(len, forms), default=0), sum(math.prod(shape) for _, shape in forms.values())
+    lines = [f"{name:{width}}  {dtype} {list(shape)}" for name, (dtype, shape) in forms.items()]
+    return "\n".join([f"{len(forms)} tensors, {values:,} values", *lines[:_SUMMARY_LINES]])

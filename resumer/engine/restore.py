@@ -1,0 +1,119 @@
+"""The one way from a checkpoint to live state, for a resume, a rollback, a fork and an evaluation."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from resumer.checkpoint.fit import Difference
+from resumer.checkpoint.progress import Horizon, Progress, Scores
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.config.edits import Edit, edits_between
+from resumer.config.recording import flat_settings
+from resumer.config.schema import Config
+from resumer.data.feeds import Feeds
+from resumer.distributed.group import Ranks
+from resumer.engine import environment
+from resumer.optim.schedule import Schedules
+from resumer.runfolder import search
+from resumer.runfolder.folder import RunFolder
+from resumer.state.model import FROZEN
+from resumer.state.part import Captured, Fresh, Part, Saved
+
+_LENGTH_KEYS = {"train.steps", "train.epochs", "train.batch_size", "train.drop_last"}
+
+
+@dataclass(frozen=True)
+class Restored:
+    """Where the run now is, and how this start differs from the checkpoint's."""
+
+    progress: Progress
+    edits: Sequence[Edit] = ()
+    lines: Sequence[str] = ()  # further things to say
+    warnings: Sequence[str] = ()
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether an edit can change the model that comes out."""
+        return any(edit.steers_training for edit in self.edits)
+
+
+class RunLength(Part):
+    """Has the schedules planned for the run's length. Among the parts it follows the streams, and precedes them."""
+
+    def __init__(self, config: Config, feeds: Feeds, schedules: Schedules) -> None:
+        self._settings, self._feeds, self._schedules = flat_settings(config), feeds, schedules
+
+    def capture(self) -> Captured:
+        return Captured()  # the manifest has it, in its progress
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        """Unless it is edited, the saved length holds: a dataset that grows must not bend the schedule on a resume."""
+        progress = saved.manifest.progress
+        edited = _LENGTH_KEYS & {edit.key for edit in edits_between(saved.manifest.settings, self._settings)}
+        if edited or self._feeds.edits("", saved.values["streams"].get("")) or progress.horizon == Horizon():
+            self._schedules.plan_for(self._feeds.horizon(progress.step))
+        else:
+            self._schedules.plan_for(progress.horizon)
+        return []
+
+
+class Restorer:
+    def __init__(self, config: Config, parts: Part, schedules: Schedules, tracked: Sequence[str], ranks: Ranks) -> None:
+        self._config, self._settings = config, flat_settings(config)
+        self._parts, self._schedules, self._tracked, self._ranks = parts, schedules, tracked, ranks
+
+    def differences(self, checkpoint: StoredCheckpoint) -> list[Difference]:
+        return self._parts.check(Saved(checkpoint))
+
+    def choose(self, folder: RunFolder, candidates: Iterable[tuple[int, Path]], reinit: Sequence[str]) -> search.Choice:
+        return search.choose(folder, candidates, self.differences, reinit)
+
+    def restore(self, checkpoint: StoredCheckpoint, fresh: Sequence[Difference] = ()) -> Restored:
+        """Load a checkpoint that fits but for `fresh`, with the settings of this start."""
+        saved, manifest = Saved(checkpoint, self._ranks.rank), checkpoint.manifest
+        code_edits = self._parts.restore(saved, Fresh.of(fresh))
+        edits = edits_between(manifest.settings, self._settings)
+        edits += _unexplained(code_edits, edits, are_planned=self._schedules.horizon != Horizon())
+        edits += [Edit(f"{d.name} starts anew", d.saved, d.now) for d in fresh]
+        scores, lines = manifest.progress.scores, []
+        wanted = Scores(self._config.validate.monitor, self._config.validate.mode)
+        if Fresh.of(fresh).tensors or (scores.monitor, scores.mode) != (wanted.monitor, wanted.mode):
+            lines += ["the best score starts afresh"] if scores.best else []
+            scores = wanted
+            self._schedules.forget_scores()
+        lines += rate_lines(saved.values["rates"], self._schedules.rates(), any(e.steers_training for e in edits))
+        before, now = set(manifest.tracked), set(self._tracked)
+        lines += [f"{name} is tracked from here on, and begins as it was built" for name in sorted(now - before)]
+        lines += [f"{name} is no longer tracked; its saved state is left out" for name in sorted(before - now)]
+        warnings = list(environment.differences(manifest.environment, environment.describe(self._ranks.size)))
+        progress = replace(manifest.progress, scores=scores, horizon=self._schedules.horizon)
+        return Restored(progress, edits, lines, warnings)
+
+    def fork(self, checkpoint: StoredCheckpoint) -> Restored:
+        """Take the progress of another run, but none of its checkpoints, the best included, nor its end."""
+        restored = self.restore(checkpoint)
+        scores = Scores(self._config.validate.monitor, self._config.validate.mode)
+        progress = replace(
+            restored.progress, finished=False, ended_for_good=False, scores=scores, edited_at=(), milestones=()
+        )
+        lines = [f"forked from {checkpoint.path}", *(f"with {edit}" for edit in restored.edits), *restored.lines]
+        return Restored(progress, (), lines, restored.warnings)
+
+
+def _unexplained(code_edits: Sequence[Edit], edits: Sequence[Edit], are_planned: bool) -> list[Edit]:
+    """An edit of the config shows in the objects built from it too, and is told once."""
+    keys = {edit.key for edit in edits}
+    echoes = {FROZEN} if "train.freeze" in keys else set()
+    if are_planned:
+        echoes |= {key.partition(".")[0] for key in keys} & {"optimizer", "scheduler"}
+        if "optimizer" in echoes or _LENGTH_KEYS & {edit.key for edit in (*edits, *code_edits)}:
+            echoes.add("scheduler")
+    return [edit for edit in code_edits if edit.key not in keys and edit.key.partition(".")[0] not in echoes]
+
+
+def rate_lines(before: Mapping[str, float], now: Mapping[str, float], even_if_equal: bool = False) -> list[str]:
+    return [
+        f"{name} of the next step: {before[name]:.6g} → {rate:.6g}"
+        for name, rate in now.items()
+        if name in before and (even_if_equal or before[name] != rate)
+    ]

@@ -1,0 +1,247 @@
+"""Saves the run: captures its parts if they are not saved yet, and has them written, in the background if allowed."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from resumer.checkpoint import disk
+from resumer.checkpoint.manifest import CurveMark, Manifest, section_and_rank
+from resumer.checkpoint.progress import Progress
+from resumer.checkpoint.snapshot import SnapshotBuffer
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.tensor_file import TensorFile
+from resumer.checkpoint.writing import Staging
+from resumer.config.recording import flat_settings
+from resumer.config.schema import CheckpointSettings, Config
+from resumer.distributed.group import Ranks
+from resumer.engine import environment
+from resumer.engine.journal import Journal
+from resumer.errors import StorageError
+from resumer.metrics.console import Console
+from resumer.metrics.curves import Curves
+from resumer.runfolder import retention, rewind
+from resumer.runfolder.folder import RunFolder
+from resumer.state.part import Part
+
+_RETRY_AFTER = 30.0
+
+
+class Saver:
+    """Knows what the latest checkpoint holds, by checksums of all its bytes, and so whether another is needed."""
+
+    def __init__(
+        self, config: Config, parts: Part, writer: "Writer", ranks: Ranks, journal: Journal, curves: Curves
+    ) -> None:
+        self._settings, self._parts, self._writer = flat_settings(config), parts, writer
+        self._ranks, self._journal, self._curves = ranks, journal, curves
+        self._saved: Progress | None = None
+        self._marks: Mapping[str, CurveMark] = {}
+        self._resumed: StoredCheckpoint | None = None
+        self._early: dict[str, str] | None = None  # checksums of a save that came before its step's boundary
+        self.requested = False
+
+    def _checksums(self) -> dict[str, str]:
+        return {name: file.checksum() for name, file in self._parts.capture().files(self._ranks.rank).items()}
+
+    def note_resumed(self, checkpoint: StoredCheckpoint, progress: Progress) -> None:
+        self._saved, self._early, self._resumed = progress, None, checkpoint
+
+    def differs_from_resumed(self) -> bool:
+        """Whether this start has something that its checkpoint lacks: an edit, a new tensor, a new value."""
+        if self._resumed is None or self._resumed.manifest.settings != self._settings:
+            return True
+        files = self._resumed.manifest.files
+        return self._checksums() != {
+            n: f.checksum for n, f in files.items() if section_and_rank(n)[1] == self._ranks.rank
+        }
+
+    def _save(self, progress: Progress, last: bool = False) -> Mapping[str, TensorFile]:
+        self._writer.join()
+        captured, record = self._parts.capture(), self._journal.record
+        files = captured.files(self._ranks.rank)
+        draft = Manifest(
+            run_id=record.run_id,
+            rewinds=record.rewinds,
+            created=time.time(),
+            progress=progress,
+            settings=self._settings,
+            environment=environment.describe(self._ranks.size),
+            optimizers=dict(captured.optimizers),
+            tracked=captured.tracked,
+            loose=captured.loose,
+            curves=self._curves.marks(),
+        )
+        if self._resumed and self._resumed.step == progress.step and _drops_tensors(files, self._resumed.manifest):
+            self._writer.keep_copy(progress.step)
+        self._writer.write(draft, files, self._curves.open_files(), last)
+        self._saved, self._marks, self._resumed, self._early = progress, draft.curves, None, None
+        return files
+
+    def save_early(self, progress: Progress) -> None:
+        """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""
+        self._early = {name: file.checksum() for name, file in self._save(progress).items()}
+
+    def _is_outdated(self, progress: Progress) -> bool:
+        return self._saved != progress or (self._early is not None and self._early != self._checksums())
+
+    def at_boundary(self, progress: Progress, due: bool) -> None:
+        requested, self.requested = self.requested, False
+        was_early = self._early is not None
+        if requested or ((due or was_early) and self._is_outdated(progress)):
+            self._save(progress)
+        self._early = None
+
+    def save_last(self, progress: Progress) -> None:
+        """Make sure that the present state is durable. Raises StorageError, on every rank, if it cannot be."""
+        self._writer.join()
+        failed = any(self._ranks.exchange(self._writer.failure() is not None))
+        nothing_yet = self._saved is None and progress.step == 0 and not progress.finished
+        if failed or (self._is_outdated(progress) and not nothing_yet):
+            self._save(progress, last=True)
+        if failure := next(filter(None, reversed(self._ranks.exchange(self._writer.failure()))), None):
+            raise StorageError(
+                f"{failure}\nEarlier checkpoints are intact. Fix the error above, and run the same command again."
+            )
+
+    def amend(self, progress: Progress) -> bool:
+        """Save the last step again if values or curves were added since. False if other tensors changed too."""
+        written, now = self._writer.checksums, self._checksums()
+        changed = {section_and_rank(name)[0] for name in {*written, *now} if written.get(name) != now.get(name)}
+        if "state" not in changed and self._marks == self._curves.marks():
+            return True
+        if changed - {"state"}:
+            return False
+        self._saved = None
+        self.save_last(progress)
+        return True
+
+
+def _drops_tensors(files: Mapping[str, TensorFile], before: Manifest) -> bool:
+    """Whether saving the resumed step again, after an edit, would lose tensors of the chief's."""
+    now = {(name, key, entry[:2]) for name, file in files.items() for key, entry in file.entries.items()}
+    own = {name: listed for name, listed in before.files.items() if section_and_rank(name)[1] == 0}
+    return any((name, key, entry[:2]) not in now for name in own for key, entry in own[name].tensors.items())
+
+
+class Writer:
+    """Takes captured files to disk, one save at a time, and brings what went wrong back to the loop."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        ranks: Ranks,
+        console: Console,
+        on_commit: Callable[[Manifest], None],
+    ) -> None:
+        self._folder, self._settings, self._ranks, self._console = folder, settings, ranks, console
+        self._rules = retention.Rules.of(settings)
+        self._buffer = SnapshotBuffer()
+        self._thread: threading.Thread | None = None
+        self._abandoned = threading.Event()
+        self._attempts = 0
+        self._failure: tuple[int, BaseException] | None = None
+        self._retry_at: float | None = None
+        self._on_commit = on_commit
+        self.checksums: dict[str, str] = {}  # of this rank's files in the latest save
+
+    def keep_copy(self, step: int) -> None:
+        """Before a checkpoint is replaced by one that lacks some of its tensors."""
+        if self._ranks.is_chief:
+            with disk.reporting(f"set step {step} aside before saving it anew"):
+                kept = self._folder.show(rewind.keep_copy(self._folder, step))
+            self._console.say(f"step {step} as it was before the edit is kept in {kept}")
+
+    def write(self, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path], last: bool) -> None:
+        """Returns once the live tensors may change. Nothing trains after the `last` save, so it needs no copy."""
+        self.join()
+        self.retry_due()
+        self._attempts, self._failure, self._retry_at = self._attempts + 1, None, None
+        staging = Staging(self._folder.checkpoint(draft.progress.step), self._attempts, self._abandoned)
+        if self._settings.background and not last:
+            with suppress(MemoryError, OSError):  # with no room for a copy, the save still happens
+                captured = self._buffer.capture(files)
+                self._thread = threading.Thread(target=self._write, args=(staging, draft, captured, curves))
+                return self._thread.start()
+        self._write(staging, draft, files, curves)
+        if self._failure and not isinstance(self._failure[1], OSError):
+            raise self._failure[1]
+        return None
+
+    def _write(
+        self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
+    ) -> None:
+        try:
+            part = staging.write_part(files)
+            self.checksums = {name: entry.checksum for name, entry in part.files.items()}
+            if not self._ranks.is_chief:
+                return staging.hand_in(self._ranks.rank, part)
+            for path in curves:
+                with suppress(OSError):  # a resume copes with curves that are shorter than their marks
+                    disk.sync(path)
+            manifest = staging.commit(draft, part, self._ranks.size)
+        except BaseException as error:
+            staging.give_up(self._ranks.rank)
+            self._failure = draft.progress.step, error
+            return None
+        return self._committed(manifest)
+
+    def _committed(self, manifest: Manifest) -> None:
+        step = manifest.progress.step
+        self._console.note(f"saved step {step} ({disk.size_text(manifest.size)})")
+        if not manifest.finite:
+            self._console.warn(f"step {step} holds values that are not finite; all finite checkpoints are kept")
+        self._prune(manifest)
+        self._on_commit(manifest)
+
+    def complete_pruning(self, manifest: Manifest) -> None:
+        """A kill may have cut it short after a run's last save. Edited rules hold only from the next save."""
+        if retention.Rules.recorded_in(manifest) == self._rules:
+            self._prune(manifest)
+
+    def _prune(self, manifest: Manifest) -> None:
+        try:
+            retention.prune(self._folder, manifest, self._rules)
+        except (OSError, StorageError) as error:
+            self._console.warn(f"could not remove an old checkpoint ({error}); will try after the next save")
+
+    def retry_due(self) -> bool:
+        """Warn of a failed save, once, and say when it is time to try again."""
+        if self._failure is None:
+            return False
+        if self._retry_at is None:
+            self._retry_at = time.monotonic() + _RETRY_AFTER
+            self._console.warn(f"{self.failure()}; training goes on, and the save will be tried again")
+        return time.monotonic() >= self._retry_at
+
+    def failure(self) -> str | None:
+        """What went wrong with the latest save. Raises it if it is no fault of the disk."""
+        if self._failure is None:
+            return None
+        step, error = self._failure
+        if not isinstance(error, OSError | StorageError):
+            raise error
+        return f"could not save step {step} in {self._folder.shown}: {getattr(error, 'strerror', None) or error}"
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+
+    def wait(self) -> None:
+        self.join()
+        if failure := self.failure():
+            raise StorageError(failure)
+
+    def close(self, abandon: bool) -> None:
+        """No thread may write once the lock is gone, so even an abandoned save is awaited, to its next piece."""
+        if abandon:
+            self._abandoned.set()
+        try:
+            self.join()
+        finally:
+            self._abandoned.set()
+            self.join()
+            self._buffer = SnapshotBuffer()

@@ -1,0 +1,118 @@
+"""The inside of one step: its micro-batches, its updates, and the checks that close it."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import paddle
+
+from resumer.config.schema import Config
+from resumer.data import collation
+from resumer.data.batches import Batch, Piece
+from resumer.data.feed import Feed
+from resumer.data.feeds import Feeds
+from resumer.distributed.group import Ranks
+from resumer.engine.guard import Guard
+from resumer.errors import ConfigError
+from resumer.metrics.means import floats
+from resumer.optim.schedule import Schedules
+from resumer.optim.update import Share, Updater
+from resumer.state.live import LiveObjects
+
+_CHECK_SHARE = 0.01  # of the time that may go into checking that `state` can be saved
+
+
+class Outcome(NamedTuple):
+    """What a step gave on this rank."""
+
+    metrics: dict[str, Any]
+    samples: int  # behind the metrics
+    rates: Mapping[str, float]
+    batches: list[Batch]
+    seconds: float
+    guarded: bool  # whether `minimize` saw its loss
+
+
+class Step:
+    """The step at hand. `end` makes it ready for the next one."""
+
+    def __init__(
+        self, config: Config, live: LiveObjects, ranks: Ranks, feeds: Feeds, schedules: Schedules, guard: Guard
+    ) -> None:
+        self._config, self._live, self._ranks = config, live, ranks
+        self._feeds, self._schedules, self._guard = feeds, schedules, guard
+        self.updater = Updater(live, config.train, ranks.size)
+        self._began = time.monotonic()
+        self._share, self._samples = Share(), 0
+        self._leaves_ranks_idle = False
+        self._rates: dict[str, float] | None = None
+        self._checked: tuple[float, list[type]] = (0.0, [])
+
+    def begin(self, number: int) -> None:
+        self._began = time.monotonic()
+        self._live.layers.recompile_if_refrozen()
+        self._guard.begin_step(number)
+
+    def present(self, feed: Feed, batch: Batch, piece: Piece) -> Any:
+        """A micro-batch as tensors, with the generators seeded for training on it."""
+        data = collation.to_device(piece.data)
+        if not feed.loader.name or not self._feeds.main:
+            self._share = Share(piece.size / batch.size * self._ranks.size, piece is batch.pieces[-1])
+            self._samples += piece.size
+            self._leaves_ranks_idle = batch.leaves_ranks_idle and not feed.loader.stand_in
+        feed.loader.seed_for("train", batch.epoch, piece.offset)
+        return data
+
+    def minimize(self, loss: paddle.Tensor | None, name: str | None) -> None:
+        if self._leaves_ranks_idle and self._share.last and loss is not None:
+            self._ranks.exchange(name)
+        if self._rates is None:
+            self._rates = self._schedules.rates()
+        updater = self.updater
+        if problem := updater.minimize(loss, name, self._share, self._guard.drops(updater.updates)):
+            self._guard.trip(problem, updater.updates - 1, self._feeds.taken)
+
+    def end(self, metrics: dict[str, Any]) -> Outcome:
+        guarded = bool(self.updater.backward_passes)
+        self._check(guarded)
+        metrics |= self.updater.end_step()
+        self._guard.end_step()
+        rates, batches = self._rates or self._schedules.rates(), self._feeds.end_step()
+        outcome = Outcome(
+            metrics, self._samples if batches else 1, rates, batches, time.monotonic() - self._began, guarded
+        )
+        self._share, self._samples, self._rates, self._leaves_ranks_idle = Share(), 0, None, False
+        return outcome
+
+    def with_idle_ranks(self, batch: Batch, metrics: dict[str, Any]) -> dict[str, Any]:
+        """After a batch too short for all ranks: the idle ones join the chief's updates, and take its metrics."""
+        if batch.leaves_ranks_idle and batch.pieces:
+            self._ranks.exchange(floats(metrics))
+        elif batch.leaves_ranks_idle:
+            while not isinstance(message := self._ranks.exchange(None)[0], dict):
+                self.minimize(None, message)
+            return message
+        return metrics
+
+    def _check(self, guarded: bool) -> None:
+        live, train = self._live, self._config.train
+        if not self._feeds.main and ((train.epochs and not train.steps) or self._config.scheduler.unit == "epoch"):
+            raise ConfigError("epochs are counted by an unnamed sv.batches(), and this loop has none; count in steps")
+        if guarded or self._guard.passed:
+            return
+        if train.clip_grad_norm or self.updater.loss_scale:
+            raise ConfigError("clip_grad_norm and amp take effect in sv.minimize(), which this step did not call")
+        wrapped = live.layers.are_wrapped or any(optimizer.is_wrapped for optimizer in live.optimizers.values())
+        if self._ranks.size > 1 and live.optimizers and not wrapped:
+            raise ConfigError("this step's gradients were not averaged: call sv.minimize(), or use paddle.DataParallel")
+
+    def check_values(self) -> None:
+        """Refuse a value as soon as `state` holds it. A large `state` is checked in full only now and then."""
+        user = self._live.user
+        if not user.state and not self._live.tracked_names:
+            return
+        kinds, began = list(map(type, user.state.values())), time.monotonic()
+        if began >= self._checked[0] or kinds != self._checked[1]:
+            user.refuse_unsavable()
+            cost = time.monotonic() - began
+            self._checked = began + (cost / _CHECK_SHARE if cost > 1e-4 else 0.0), kinds

@@ -1,0 +1,161 @@
+"""The Trainer: the front end for a config and a subclass."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from resumer.checkpoint.progress import Score
+from resumer.config.loading import ConfigSource, load_config
+from resumer.data import collation
+from resumer.engine.engine import Next
+from resumer.errors import ConfigError
+from resumer.supervisor import Supervisor
+from resumer.trainer.construction import Construction
+from resumer.trainer.job import Job
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a start ended. `metrics` are those of the latest validation, or else of the latest training row."""
+
+    status: Literal["finished", "stopped"]
+    step: int
+    metrics: dict[str, float]
+    best: Score | None
+
+
+class Trainer:
+    """Subclass it with `build_model`, `train_data` and `train_step`, and call `run()`.
+
+    Saved without being asked: the dict `self.state`, and every attribute not starting with `_` that has
+    `state_dict` and `set_state_dict` once the `build_*` and `*_data` hooks have run.
+    """
+
+    model: Any = None
+    optimizer: Any = None
+    supervisor: Supervisor
+
+    def __init__(self, config: ConfigSource, overrides: Iterable[str] = (), callbacks: Sequence[Any] = ()) -> None:
+        self.config = load_config(config, overrides)
+        if self.config.run_dir is None:
+            self.config = load_config(self.config, [f"run_dir=runs/{type(self).__name__.lower()}"])
+        self._resumer = Construction(self, Trainer, callbacks)  # the only private name: all others are the subclass's
+
+    # What a subclass describes
+
+    def build_model(self) -> Any:
+        """A `paddle.nn.Layer`, or a dict of them. Becomes `self.model`."""
+        raise ConfigError(f"{type(self).__name__} must define build_model(self)")
+
+    def train_data(self) -> Any:
+        """A Dataset, an IterableDataset, a tuple of arrays, a DataLoader, or anything with len() and []."""
+        raise ConfigError(f"{type(self).__name__} must define train_data(self)")
+
+    def val_data(self) -> Any:
+        """The same for validation; None for none."""
+
+    def train_step(self, batch: Any) -> Any:
+        """A loss tensor, or a dict of scalars that has "loss". It may call `self.supervisor.minimize` itself."""
+        raise ConfigError(f"{type(self).__name__} must define train_step(self, batch)")
+
+    def val_step(self, batch: Any) -> Any:
+        """A dict of scalars and `paddle.metric.Metric` objects. Runs in eval mode, without gradients."""
+        return self.train_step(batch)
+
+    def build_optimizer(self) -> Any:
+        """An optimizer, or a dict of them. Becomes `self.optimizer`. By default, the `optimizer` section's."""
+        return self._resumer.configured_optimizer()
+
+    def build_scheduler(self) -> Any:
+        """A scheduler for `self.optimizer`, a dict of them, or None. By default, the `scheduler` section's."""
+        return self._resumer.scheduling.configured()
+
+    def collate(self, samples: list[Any]) -> Any:
+        """A list of samples as one batch. Runs in the workers, if there are any."""
+        return collation.collate(samples)
+
+    def input_spec(self) -> Any:
+        """The model's inputs as a list of `paddle.static.InputSpec`, for export. None takes them from a batch."""
+
+    def on_start(self) -> None:
+        """After the restore, at every start."""
+
+    def on_step_end(self, metrics: dict[str, float]) -> None:
+        """After each update."""
+
+    def on_validation_end(self, metrics: dict[str, float]) -> None:
+        """After each validation."""
+
+    def on_epoch_end(self) -> None:
+        """After the step that ends an epoch, and its validation."""
+
+    def on_end(self) -> None:
+        """After the last save of a start, be it finished or stopped."""
+
+    # What it can read
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Your own values. They are saved, and come back with their types."""
+        return self._resumer.state
+
+    @state.setter
+    def state(self, values: dict[Any, Any]) -> None:
+        values = dict(values)
+        self._resumer.state.clear()
+        self._resumer.state.update(values)
+
+    @property
+    def global_step(self) -> int:
+        """The number of finished steps."""
+        return self.supervisor.global_step if hasattr(self, "supervisor") else 0
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished epochs."""
+        return self.supervisor.epoch if hasattr(self, "supervisor") else 0
+
+    @property
+    def total_steps(self) -> int | None:
+        """The run's length, for `build_scheduler`; None for epochs of a stream."""
+        return self._resumer.scheduling.horizon.steps
+
+    # The loop
+
+    def run(self) -> Result:
+        """Start the run, or continue it."""
+        job = Job(self._resumer)
+        with job.running() as engine:
+            while (next_ := engine.boundary()) is not Next.END:
+                if next_ is Next.RESTORED:  # at the start, and after a rollback
+                    job.start()
+                elif next_ is Next.PENDING:  # on_step_end, validation, on_epoch_end
+                    for task in engine.pending():
+                        job.do(task)
+                else:
+                    engine.begin_step()
+                    job.metrics = engine.end_step(job.train_on(job.take()))
+        latest, progress = engine.logbook.latest, engine.progress
+        status: Any = engine.status
+        return Result(status, progress.step, dict(latest["validation"] or latest["train"]), progress.scores.best)
+
+    def evaluate(self, at: int | str | os.PathLike[str] | None = "best") -> dict[str, float]:
+        """Validate a checkpoint: "best", a step, a path, or None for the latest. The run folder is only read.
+
+        Afterwards `self.model` holds that checkpoint's weights.
+        """
+        job = Job(self._resumer)
+        job.load(at)
+        return job.evaluate()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker gets the trainer for the sake of `collate`, and has no use for the run's live objects."""
+        kept = {name: value for name, value in vars(self).items() if name not in ("model", "optimizer", "supervisor")}
+        return kept | {"_resumer": SimpleNamespace(state=self.state)}
+
+
+def construction_of(trainer: Trainer) -> Construction:
+    """For the command line, which cannot hand anything to a subclass's `__init__`."""
+    return trainer._resumer

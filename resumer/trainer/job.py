@@ -1,0 +1,162 @@
+"""One start of a Trainer: what it has built, an Engine for that, and the work that its loop calls for."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from resumer.config.intervals import Interval
+from resumer.data.batches import Batch, Loader
+from resumer.data.feed import Feed
+from resumer.engine.engine import Engine
+from resumer.engine.rules import VALIDATION, Task
+from resumer.errors import ConfigError
+from resumer.metrics.means import Means, floats, scalars
+from resumer.runfolder import locating
+from resumer.supervisor import HookSupervisor
+from resumer.trainer.construction import Construction
+from resumer.trainer.validation import Evaluated, Validation
+
+
+class Job:
+    def __init__(self, construction: Construction) -> None:
+        began = time.monotonic()
+        self._trainer, self._built = trainer, built = construction.trainer, construction.build()
+        config, probe = trainer.config, construction.probe
+        tasks = [
+            built.hooks.has("on_step_end") and Task("on_step_end", Interval(1, "steps")),
+            built.val_data and Task(VALIDATION, config.validate.every, probe.validate_also_at),
+            Task("on_epoch_end", Interval(1, "epochs")),
+        ]
+        self.engine = engine = Engine(
+            config,
+            built.live,
+            planner=construction.scheduling,
+            tasks=[task for task in tasks if task],
+            observers=probe.observers,
+            seconds_spent=time.monotonic() - began,
+        )
+        self._check_scores()
+        self._supervisor = trainer.supervisor = HookSupervisor(engine)
+        self.feed = engine.open_stream("", built.train_data)
+        self.metrics: dict[str, Any] = {}  # of the latest step
+        self.validation: Validation | None = None
+        if built.val_data:
+            loader = Loader(built.val_data, VALIDATION, config.seed, engine.ranks.rank, engine.ranks.size)
+            model = Evaluated(built.live, engine.average, config.train.amp, engine.ranks)
+            feed = Feed(loader, engine.console.say)
+            self.validation = Validation(model, feed, self._val_step, built.metrics, probe.validation_batches)
+
+    def _check_scores(self) -> None:
+        config, hooks, follow_score = self._trainer.config, self._built.hooks, self.engine.schedules.follow_score
+        if follow_score and config.validate.every and config.validate.every.unit == "seconds":
+            raise config.mistake("validate.every", "the clock would steer ReduceOnPlateau; use steps or epochs")
+        may_have_scores = self._built.val_data or hooks.has("on_step_end") or hooks.has("on_epoch_end")
+        if (config.validate.patience or follow_score) and not may_have_scores:
+            raise config.mistake("validate", "patience and ReduceOnPlateau need scores: define val_data(self)")
+
+    @contextmanager
+    def running(self) -> Iterator[Engine]:
+        engine = self.engine
+        with engine.running():
+            for note in self._built.notes:
+                engine.console.say(f"  {note}")
+            try:
+                yield engine
+            finally:
+                if engine.status in ("finished", "stopped"):
+                    self._emit("on_end")
+
+    def _emit(self, event: str, *arguments: Any) -> None:
+        self._built.hooks.call(event, self.engine.progress.step, *arguments)
+
+    def start(self) -> None:
+        self._emit("on_start")
+
+    def take(self) -> Batch:
+        """If the batch cannot be loaded, the run is saved first."""
+        try:
+            return self.engine.take(self.feed)
+        except Exception:
+            self.engine.save_before_error()
+            raise
+
+    def train_on(self, batch: Batch) -> dict[str, Any]:
+        """Run `train_step` on each micro-batch. Gives the means of its metrics."""
+        step, passed = self.engine.step, self.engine.guard.passed
+        self._built.check_unreplaced(self._trainer.model, self._trainer.optimizer)
+        if passed and passed.policy == "rollback":
+            return {"loss": math.nan}
+        means = Means()
+        for piece in batch.pieces:
+            passes = step.updater.backward_passes
+            with self._supervisor.autocast():
+                metrics = _metrics_of(self._trainer.train_step(step.present(self.feed, batch, piece)), "train_step")
+            if step.updater.backward_passes == passes:
+                if "loss" not in metrics:
+                    raise ConfigError(
+                        f'train_step must return a loss, or a dict that has "loss"; it gave {list(metrics)}'
+                    )
+                self._supervisor.minimize(metrics["loss"])
+            metrics = scalars(metrics, "train_step")
+            means.add(metrics, piece.size)
+        return step.with_idle_ranks(batch, dict(metrics) if len(batch.pieces) == 1 else means.values())
+
+    def do(self, task: str) -> None:
+        if task == "on_step_end":
+            self._emit(task, floats(self.metrics))
+        elif task != VALIDATION:
+            self._emit(task)
+        elif self.validation:
+            self._validate(self.validation)
+
+    def _val_step(self, batch: Any) -> Mapping[str, Any]:
+        return _metrics_of(self._trainer.val_step(batch), "val_step")
+
+    def _validate(self, validation: Validation) -> None:
+        engine = self.engine
+        try:
+            outcome = validation.run(engine.take, engine.stop_reason, self._check_monitor)
+        except Exception:
+            engine.save_before_error()
+            raise
+        if isinstance(outcome, str):
+            engine.postpone_tasks(outcome)
+        else:
+            engine.end_validation(outcome)
+            self._emit("on_validation_end", dict(outcome))
+
+    def _check_monitor(self, metrics: Mapping[str, float]) -> None:
+        config, monitor = self._trainer.config, self._trainer.config.validate.monitor
+        matters = monitor != "loss" or config.validate.patience or self.engine.schedules.follow_score
+        if matters and monitor not in metrics:
+            given = ", ".join(metrics) or "nothing"
+            raise config.mistake("validate.monitor", f"validation gives no {monitor!r}, only {given}")
+
+    def load(self, at: int | str | os.PathLike[str] | None) -> None:
+        """In place of `running`. `at` is "best", a step, None for the latest, or the path of any checkpoint."""
+        if at is None or str(at) in ("best", "latest") or str(at).isdecimal():
+            self.engine.load(locating.locate(self.engine.folder.path, None if at is None else str(at)))
+        else:
+            self.engine.load(locating.locate(Path(str(at))))
+
+    def evaluate(self) -> dict[str, float]:
+        if not self.validation:
+            raise ConfigError(f"{type(self._trainer).__name__} must define val_data(self) to be evaluated")
+        outcome = self.validation.run(Feed.take, lambda: None, self._check_monitor)
+        assert not isinstance(outcome, str)
+        return outcome
+
+
+def _metrics_of(result: Any, hook: str) -> Mapping[str, Any]:
+    """What a step hook returned, as a dict."""
+    if isinstance(result, paddle.Tensor):
+        return {"loss": result}
+    if not isinstance(result, Mapping | None):
+        raise ConfigError(f"{hook} must return a loss tensor or a dict of scalars, not a {type(result).__name__}")
+    return result or {}
