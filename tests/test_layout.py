@@ -1,6 +1,7 @@
 """The floors of docs/architecture.md, and what the package assumes of the system."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -34,11 +35,74 @@ def imports_of(path):
 def test_imports_run_downwards_and_floor_0_has_no_paddle():
     wrong = []
     for path in SOURCES:
-        floor = floor_of(path.relative_to(ROOT / "resumer").parts[0].removesuffix(".py"))
+        floor = floor_of(package_of(path))
         for top, *rest in imports_of(path):
             if (top == "resumer" and rest and floor_of(rest[0]) > floor) or (top == "paddle" and floor == 0):
                 wrong.append(f"{path.relative_to(ROOT)} imports {'.'.join([top, *rest])}")
     assert wrong == []
+
+
+def package_of(path):
+    return path.relative_to(ROOT / "resumer").parts[0].removesuffix(".py")
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_own(node):
+            yield node.attr
+
+
+def is_own(attribute):
+    return isinstance(attribute.value, ast.Name) and attribute.value.id in ("self", "cls")
+
+
+# Paddle's, which some of resumer's classes happen to have too.
+PADDLES = {"_layers", "_buffers", "_place", "_name"}
+
+
+def foreign_private_names(trees):
+    """Uses of a private name that another package defines. `trees` has each package's parsed files."""
+    defined = {package: {n for tree in own for n in names_defined(tree)} for package, own in trees.items()}
+    for package, own in trees.items():
+        foreign = set().union(*defined.values()) - defined[package] - PADDLES
+        for node in (node for tree in own for node in ast.walk(tree)):
+            if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in foreign:
+                yield f"{package} uses {ast.unparse(node)}"
+            elif isinstance(node, ast.ImportFrom) and not f"{node.module}.".startswith(f"resumer.{package}."):
+                yield from (f"{package} imports {alias.name}" for alias in node.names if is_private(alias.name))
+
+
+def untyped_front_ends(tree):
+    """A front end or the Engine under a type that hides it, by which it could pass below its floor unseen."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg | ast.AnnAssign):
+            name = node.arg if isinstance(node, ast.arg) else ast.unparse(node.target).rpartition(".")[2]
+            kind = ast.unparse(node.annotation) if node.annotation else "Any"
+            if name.strip("_") in ("trainer", "supervisor", "sv", "engine", "host") and re.search("Any|object", kind):
+                yield f"{name}: {kind}"
+
+
+def test_no_package_uses_the_private_names_of_another():
+    trees = {}
+    for path in SOURCES:
+        trees.setdefault(package_of(path), []).append(ast.parse(path.read_text(encoding="utf-8")))
+    assert list(foreign_private_names(trees)) == []
+    trees["cli"].append(ast.parse("sv._engine\nfrom resumer.state.memory import _view"))
+    assert sorted(foreign_private_names(trees)) == ["cli imports _view", "cli uses sv._engine"]
+
+
+def test_no_front_end_is_passed_down_as_any():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in SOURCES]
+    assert [found for tree in trees for found in untyped_front_ends(tree)] == []
+    assert list(untyped_front_ends(ast.parse("def export(trainer: Any): ..."))) == ["trainer: Any"]
 
 
 def test_reading_a_checkpoint_does_not_load_paddle(undisturbed):
