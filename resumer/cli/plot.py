@@ -1,5 +1,6 @@
 """resumer plot"""
 
+import importlib.util
 from pathlib import Path
 
 import click
@@ -7,9 +8,10 @@ import click
 from resumer.checkpoint import disk
 from resumer.errors import ConfigError, ResumerError
 from resumer.exporting import delivery
-from resumer.metrics.plotting import page, rendering, traces
-from resumer.runfolder import locating
+from resumer.runfolder import locating, overview
 from resumer.wording import listing
+
+_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 
 
 @click.command("plot")
@@ -23,9 +25,13 @@ def command(runs: tuple[Path, ...], out: Path, wanted: tuple[str, ...]) -> None:
     Example:
       resumer plot runs/adam runs/sgd --out curves.png
     """
-    if (kind := out.suffix[1:].lower()) not in rendering.FORMATS:
-        raise ConfigError(f"--out {out}: the suffix chooses the format, one of {', '.join(rendering.FORMATS)}")
-    found = [traces.read(locating.find_run(run)) for run in runs]
+    if (kind := out.suffix[1:].lower()) not in _FORMATS:
+        raise ConfigError(f"--out {out}: the suffix chooses the format, one of {', '.join(_FORMATS)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ResumerError("resumer plot needs matplotlib\nInstall it:  pip install matplotlib")
+    from resumer.metrics.plotting import figure  # slow, and `resumer --help` imports every command
+
+    found = [overview.curves_of(locating.find_run(run)) for run in runs]
     drawn = [run for run in found if run.curves]
     logged = list(dict.fromkeys(metric for run in drawn for metric in run.curves))
     if not logged:
@@ -35,10 +41,10 @@ def command(runs: tuple[Path, ...], out: Path, wanted: tuple[str, ...]) -> None:
     for run in (run for run in found if not run.curves):
         click.echo(f"warning: {run.name} has logged nothing yet, and is left out", err=True)
     metrics = list(dict.fromkeys(wanted)) or sorted(logged, key=lambda metric: metric == "lr")
-    picture, lacking = rendering.render(page.draw(drawn, metrics), kind)
+    picture, missing = figure.render(drawn, metrics, kind)
     with delivery.staged(out.expanduser()) as file, disk.reporting(f"write {out}"):
         file.write_bytes(picture)
-    if lacking:
+    if missing:
         advice = "for Chinese, install Noto Sans CJK or WenQuanYi"
-        click.echo(f"warning: no installed font has {lacking[:12]}, so boxes stand in; {advice}", err=True)
+        click.echo(f"warning: no installed font has {missing[:12]}, so boxes are drawn; {advice}", err=True)
     click.echo(f"wrote {out}: {listing(metrics, limit=12)}")

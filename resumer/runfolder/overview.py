@@ -1,5 +1,6 @@
-"""How a run stands, from its folder alone."""
+"""The state and the curves of a run, read from its folder alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -99,3 +100,31 @@ def _reasons(findings: Sequence[Finding], newest_first: Sequence[Manifest]) -> d
     finite = [] if newest.finite else [manifest.progress.step for manifest in newest_first if manifest.finite]
     steps = [finding.step for finding in findings if finding.manifest and finding.step is not None]
     return retention.reasons_to_keep(steps, newest.progress, retention.Rules.recorded_in(newest), finite)
+
+
+@dataclass(frozen=True)
+class LoggedCurves:
+    """A run's curves as numbers, with the steps at which it was resumed or edited."""
+
+    name: str
+    curves: dict[str, dict[str, dict[int, float]]]
+    """Metric, split, step, value. NaN where the value was not finite."""
+    resumes: list[int]
+    """Those without an edit."""
+    edits: dict[int, str]
+
+
+def curves_of(folder: RunFolder) -> LoggedCurves:
+    """Takes no lock and writes nothing."""
+    curves: dict[str, dict[str, dict[int, float]]] = {}
+    last = 0
+    for step, split, values in rows.read(folder.path):
+        last = max(last, step)
+        for metric, value in values.items():
+            curves.setdefault(metric, {}).setdefault(split, {})[step] = math.nan if value is None else value
+    marks = [mark for mark in history.marks(history.read(folder)) if mark.step < last]  # else nothing came of it
+    edits: dict[int, str] = {}
+    for mark in marks:
+        if mark.event == "edit":
+            edits[mark.step] = "; ".join(filter(None, (edits.get(mark.step), mark.detail)))
+    return LoggedCurves(folder.shown, curves, sorted({mark.step for mark in marks} - edits.keys()), edits)

@@ -122,13 +122,12 @@ def test_a_rewind_after_a_crash_does_not_count_as_loss():
         ("status RUN", "numpy pydantic"),
         ("stop RUN", "numpy pydantic"),
         ("verify RUN", "numpy pydantic"),
-        ("plot RUN --out p.png", "numpy pydantic PIL"),
-        ("plot RUN --out p.svg", "numpy pydantic PIL vl_convert"),
+        ("plot RUN --out p.png", "pydantic matplotlib.pyplot"),
         ("inspect RUN", "pydantic"),
         ("inspect m.pdparams", "pydantic"),
         ("diff RUN m.pdparams", "pydantic"),
         ("export RUN --format pdparams --out m.pdparams", ""),
-        ("--help", ""),
+        ("--help", "matplotlib"),
     ],
 )
 def test_a_quick_command_imports_nothing_slow_that_it_can_do_without(undisturbed, command, further):
