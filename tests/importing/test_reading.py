@@ -10,7 +10,6 @@ import pytest
 import safetensors.numpy
 
 from resumer.errors import StorageError
-from resumer.importing.formats.crc32c import crc32c
 from resumer.importing.reading import read_foreign
 from tests.importing.hints import refusal
 from tests.importing.legacy_sets import SETS, SmallNet, arrays, ckpt
@@ -189,17 +188,6 @@ def test_a_raw_dense_tensor_is_read_without_eval(tmp_path):
 def test_two_models_in_one_pickle_are_told_apart(tmp_path):
     paddle.save({"model": SmallNet().state_dict(), "ema": SmallNet().state_dict()}, str(tmp_path / "both.pd"))
     assert {"model.fc1.weight", "ema.fc1.weight"} < read_foreign(tmp_path).tensors.keys()
-
-
-def test_crc32c_is_the_same_for_long_data():
-    data = np.random.default_rng(0).bytes(10_007)
-    state = 0xFFFFFFFF
-    for byte in data:
-        state ^= byte
-        for _ in range(8):
-            state = (state >> 1) ^ (0x82F63B78 * (state & 1))
-    assert crc32c(data) == state ^ 0xFFFFFFFF
-    assert crc32c(b"123456789") == 0xE3069283
 
 
 def test_neither_framework_is_imported():

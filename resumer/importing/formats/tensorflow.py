@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 
 from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.formats.binary import MAX_NAME_LENGTH, Cursor, parsing, view_array
-from resumer.importing.formats.crc32c import crc32c
 from resumer.importing.formats.protobuf import Message
 
 BUNDLE_FILE = re.compile(r"(?P<prefix>.+)\.(index|meta|data-\d{5}-of-\d{5})")
@@ -146,5 +146,5 @@ def _read_block(table: memoryview, offset: int, size: int) -> Iterator[tuple[byt
 
 
 def _masked_checksum(data: memoryview) -> int:
-    checksum = crc32c(data)
+    checksum = google_crc32c.value(bytes(data))  # older releases take no memoryview
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
