@@ -60,6 +60,18 @@ def test_encodings_and_line_ends_load_alike(encoding, newline):
     assert load(text.replace("\n", newline).encode(encoding)) == load(text)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "gbk"])
+@pytest.mark.parametrize("words", ["中", "学习率", "损失", "每 5 步保存一次", "（注意）不要改！"])
+def test_a_short_config_with_a_little_chinese_is_read_rightly(encoding, words):
+    text = f"{LENGTH}params: {{name: {words}}}  # {words}\n"
+    assert load(text.encode(encoding)).params == {"name": words}
+
+
+@pytest.mark.parametrize("named", ["gb18030", "utf_16_le"])
+def test_a_setting_called_encoding_says_nothing_about_the_config_itself(named):
+    assert load(f"{LENGTH}params:\n  encoding: {named}\n  name: 实验\n".encode()).params["name"] == "实验"
+
+
 def test_the_locale_does_not_matter():
     load(LENGTH + "params: {name: 实验}\n")
     code = "import resumer; assert resumer.load_config('c.yaml').params['name'] == '\\u5b9e\\u9a8c'"
