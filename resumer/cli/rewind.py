@@ -62,7 +62,7 @@ def _rewind(folder: RunFolder, target: StoredCheckpoint | None, errand: Errand |
     if errand:
         errand.owe()
     aside = rewind.rewind(folder, target, "rewound")
-    history.append(folder, "rewind", step, f"from step {newest or 0}")
+    history.append(folder, "rewind", step, f"from step {newest or 0}", rewound_from=newest or 0)
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
     if moved := sorted(found for path in aside.iterdir() if (found := step_of(path.name)) is not None):
         last = shlex.quote(folder.show(aside / checkpoint_name(moved[-1])))

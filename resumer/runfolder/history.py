@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from resumer.checkpoint import records
@@ -21,24 +21,44 @@ class Event:
     detail: str = ""
     training_seconds: float = 0.0
     """For the four kinds that end a start: the time it spent in steps, without validating or saving."""
+    rewound_from: int | None = None
+    """For a rewind that the user asked for: the run's newest step before it."""
 
 
 def append(
-    folder: RunFolder, kind: Kind, step: int, detail: str = "", seconds: float = 0.0, at: float | None = None
+    folder: RunFolder,
+    kind: Kind,
+    step: int,
+    detail: str = "",
+    seconds: float = 0.0,
+    at: float | None = None,
+    rewound_from: int | None = None,
 ) -> None:
     """Add an event. A full disk costs the line, not the run."""
-    event = Event(event=kind, time=at or time.time(), step=step, detail=detail, training_seconds=seconds)
+    event = Event(kind, at or time.time(), step, detail, seconds, rewound_from)
     with suppress(OSError), (folder.path / "history.jsonl").open("ab+") as file:
         file.seek(max(file.seek(0, 2) - 1, 0))
-        torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * torn + records.encode(event) + b"\n")
+        if file.read(1) not in (b"", b"\n"):  # a kill tore the last line
+            file.write(b"\n")
+        file.write(records.encode(event) + b"\n")
 
 
 def read(folder: RunFolder) -> list[Event]:
     """All events, oldest first, less any line that a kill tore."""
     with suppress(FileNotFoundError), (folder.path / "history.jsonl").open("rb") as file:
-        return [event for line in file if (event := records.if_whole(Event, line))]
+        return [_upgraded(event) for line in file if (event := records.if_whole(Event, line))]
     return []
+
+
+def _upgraded(event: Event) -> Event:
+    """OLD HISTORIES: before `rewound_from`, that step was only in the text. No other code may parse `detail`."""
+    if (
+        event.event == "rewind"
+        and event.rewound_from is None
+        and (old := re.fullmatch(r"from step (\d+)", event.detail))
+    ):
+        return replace(event, rewound_from=int(old[1]))
+    return event
 
 
 ENDS = ("finished", "stopped", "failed", "crashed")
@@ -72,23 +92,17 @@ def _crashes_in_place(events: Sequence[Event]) -> list[Event]:
     ordered: list[Event] = []
     for event in events:
         place = len(ordered)
-        while event.event == "crashed" and place and _rewound_from(ordered[place - 1]) is not None:
+        while event.event == "crashed" and place and ordered[place - 1].rewound_from is not None:
             place -= 1
         ordered.insert(place, event)
     return ordered
 
 
-def _rewound_from(event: Event) -> int | None:
-    """For a rewind that the user asked for, the step at which the run stood."""
-    found = re.fullmatch(r"from step (\d+)", event.detail) if event.event == "rewind" else None
-    return int(found[1]) if found else None
-
-
 def _kept(later: Sequence[Event], continues_from: int) -> int:
     """The step that outlived a start. What a rewind gives up on purpose is not lost."""
     for event in later:
-        if (step := _rewound_from(event)) is not None:
-            return step
+        if event.rewound_from is not None:
+            return event.rewound_from
         if event.event == "start":
             return event.step
     return continues_from

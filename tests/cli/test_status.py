@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from resumer.runfolder import history
-from resumer.runfolder.history import Event
+from resumer.runfolder.folder import RunFolder
 from tests import toy
 from tests.cli import seeing
 from tests.cli.seeing import answer, run
@@ -107,13 +108,26 @@ def test_what_is_no_run_is_refused():
     assert "runs/job" in run("status", "job.yaml", code=3)
 
 
-def test_a_rewind_after_a_crash_does_not_count_as_loss():
-    happened = [("start", 0, ""), ("rewind", 4, "from step 8"), ("crashed", 11, ""), ("start", 4, "")]
-    events = [
-        Event(event=kind, time=time, step=step, detail=detail) for time, (kind, step, detail) in enumerate(happened)
-    ]
-    found = [(entry.event.event, entry.steps_lost) for entry in history.entries(events, 4)]
+@pytest.mark.parametrize(
+    "rewind",
+    [{"detail": "any words", "rewound_from": 8}, {"detail": "from step 8"}],
+    ids=["field", "old history"],
+)
+def test_a_rewind_after_a_crash_does_not_count_as_loss(rewind):
+    happened = [("start", 0, {}), ("rewind", 4, rewind), ("crashed", 11, {}), ("start", 4, {})]
+    lines = ({"event": kind, "time": time, "step": step, **more} for time, (kind, step, more) in enumerate(happened))
+    Path("history.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    found = [(entry.event.event, entry.steps_lost) for entry in history.entries(history.read(RunFolder.at(".")), 4)]
     assert found == [("start", 0), ("crashed", 3), ("rewind", 0), ("start", 0)]
+
+
+def test_a_rewind_records_the_step_that_it_left_as_a_number():
+    toy.train("run", stop_at=7)
+    run("rewind", "run", "--to", 0)
+    assert json.loads(Path("run/history.jsonl").read_text().splitlines()[-1])["rewound_from"] == 7
+    shown = answer("status", "run")["history"][-1]
+    assert (shown["detail"], shown["rewound_from"]) == ("from step 7", 7)
+    assert {"event", "time", "step", "training_seconds", "seconds", "steps_lost"} < shown.keys()
 
 
 @pytest.mark.parametrize(

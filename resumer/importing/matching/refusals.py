@@ -59,6 +59,7 @@ def unfitting(
     """Some of the model's tensors have no counterpart, or one that they cannot take."""
     rows = [*misfits.items(), *((target.name, f"not in the file   now {list(target.shape)}") for target in missing)]
     lines = [f"{source.path} does not fit this model", *table(rows)]
+    guess: dict[str, str] = {}
     if missing and unused:
         lines.append(f"Unused in the file: {listing(unused)}")
         if guess := suggest_renames(source, missing, unused):
@@ -66,7 +67,7 @@ def unfitting(
             lines.append(f"If these are the same layers under other names:  {hint}")
     if len(rows) + len(request.skipped()) < len(request.targets):
         lines.append(f"Start these fresh and load the rest:  {request.skip_hint(name for name, _ in rows)}")
-    elif "-o init.rename" not in lines[-1]:
+    elif not guess:
         lines.append("Nothing fits. Check init.from, or pair the names with init.rename.")
     return CheckpointError("\n".join(lines))
 
