@@ -49,8 +49,8 @@ def reference() -> str:
 
 
 def json_schema() -> str:
-    whole: dict[str, Any] = schema.Config.model_json_schema()
-    for title, definition in [("Config", whole), *whole["$defs"].items()]:
+    root: dict[str, Any] = schema.Config.model_json_schema()
+    for title, definition in [("Config", root), *root["$defs"].items()]:
         model = getattr(schema, title)
         for name, info in model.model_fields.items():
             entry = definition["properties"][info.alias or name]
@@ -61,11 +61,11 @@ def json_schema() -> str:
             if info.default_factory:  # an empty section means its defaults
                 kept = {key: entry.pop(key) for key in list(entry) if key != "description"}
                 entry["anyOf"] = [kept, {"type": "null"}]
-    whole["$defs"]["CallbackSettings"]["type"] = ["object", "string"]
+    root["$defs"]["CallbackSettings"]["type"] = ["object", "string"]
     base = {"description": BASE_HELP, "type": ["string", "array", "null"], "items": {"type": "string"}}
-    whole["properties"] = dict.fromkeys(("base", "_BASE_", "_base_"), base) | whole["properties"]
-    whole = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | whole | {"title": "resumer config"}
-    return json.dumps(whole, indent=2, ensure_ascii=False) + "\n"
+    root["properties"] = dict.fromkeys(("base", "_BASE_", "_base_"), base) | root["properties"]
+    root = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | root | {"title": "resumer config"}
+    return json.dumps(root, indent=2, ensure_ascii=False) + "\n"
 
 
 def files() -> dict[Path, str]:

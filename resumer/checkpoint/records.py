@@ -34,7 +34,7 @@ def decode(kind: type[T], raw: bytes | str) -> T:
     return convert(kind, json.loads(raw))
 
 
-def if_whole(kind: type[T], raw: bytes) -> T | None:
+def decode_or_none(kind: type[T], raw: bytes) -> T | None:
     """None if `raw` is torn or garbled."""
     try:
         return decode(kind, raw)

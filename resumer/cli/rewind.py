@@ -8,7 +8,7 @@ import click
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError, StorageError
 from resumer.mirror.address import Address
-from resumer.mirror.rewind import Errand
+from resumer.mirror.rewind import MirrorRewind
 from resumer.runfolder import history, locating, lock, rewind
 from resumer.runfolder.folder import RunFolder, checkpoint_name, step_of
 
@@ -40,27 +40,31 @@ def command(run: Path, to: str, mirror: str | None) -> None:
         raise locating.absent(run)
     folder = known or RunFolder.at(run)
     with lock.holding(folder):
-        errand = Errand(folder, Address(mirror), _Terminal()) if mirror else Errand.as_recorded(folder, _Terminal())
-        if errand:
-            errand.catch_up(_step_in(to))
-            if mirror and errand.obstacle:
-                raise StorageError(f"cannot use the mirror {errand.shown}: {errand.obstacle}; nothing was rewound")
-        _rewind(folder, _target(folder, to, errand), errand)
-        if errand:
-            errand.deliver()
-            click.echo(_mirror_report(errand))
+        remote = (
+            MirrorRewind(folder, Address(mirror), _Terminal())
+            if mirror
+            else MirrorRewind.as_recorded(folder, _Terminal())
+        )
+        if remote:
+            remote.catch_up(_step_in(to))
+            if mirror and remote.obstacle:
+                raise StorageError(f"cannot use the mirror {remote.shown}: {remote.obstacle}; nothing was rewound")
+        _rewind(folder, _target(folder, to, remote), remote)
+        if remote:
+            remote.publish()
+            click.echo(_mirror_report(remote))
 
 
-def _rewind(folder: RunFolder, target: StoredCheckpoint | None, errand: Errand | None) -> None:
+def _rewind(folder: RunFolder, target: StoredCheckpoint | None, remote: MirrorRewind | None) -> None:
     before = folder.steps()
     step, newest = target.step if target else 0, max(before, default=None)
     is_there = newest == (target and step) and (target is None or target.path.samefile(before[step]))
     # A mirror that was not seen may be further on, and one that lost its checkpoints still expects them.
-    if is_there and not (errand and (errand.obstacle or (target is None and rewind.record_of(folder).standing))):
+    if is_there and not (remote and (remote.obstacle or (target is None and rewind.record_of(folder).standing))):
         click.echo(f"{folder.shown} is at step {step} already")
         return
-    if errand:
-        errand.owe()
+    if remote:
+        remote.mark_pending()
     aside = rewind.rewind(folder, target, "rewound")
     history.append(folder, "rewind", step, f"from step {newest or 0}", rewound_from=newest or 0)
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
@@ -70,11 +74,11 @@ def _rewind(folder: RunFolder, target: StoredCheckpoint | None, errand: Errand |
         click.echo(f"Undo:       resumer rewind {shlex.quote(folder.shown)} --to {last}")
 
 
-def _mirror_report(errand: Errand) -> str:
-    if not errand.obstacle:
-        return f"Mirror:     {errand.shown} is rewound too"
+def _mirror_report(remote: MirrorRewind) -> str:
+    if not remote.obstacle:
+        return f"Mirror:     {remote.shown} is rewound too"
     return (
-        f"Mirror:     {errand.shown} is not rewound yet: {errand.obstacle}.\n"
+        f"Mirror:     {remote.shown} is not rewound yet: {remote.obstacle}.\n"
         "            The next start in this run folder does that; so does this command with --mirror URL."
     )
 
@@ -83,7 +87,7 @@ def _step_in(to: str) -> int | None:
     return int(to) if to.isdecimal() else step_of(to)
 
 
-def _target(folder: RunFolder, to: str, errand: Errand | None) -> StoredCheckpoint | None:
+def _target(folder: RunFolder, to: str, remote: MirrorRewind | None) -> StoredCheckpoint | None:
     if to.isdecimal() and int(to) == 0:
         return None
     if to != "best" and _step_in(to) is None:
@@ -91,8 +95,8 @@ def _target(folder: RunFolder, to: str, errand: Errand | None) -> StoredCheckpoi
     try:
         return locating.locate(folder.shown, to)
     except CheckpointError as error:
-        if errand and errand.obstacle:
+        if remote and remote.obstacle:
             raise CheckpointError(
-                f"{error}\nThe mirror {errand.shown} was not searched: {errand.obstacle}. Name it with --mirror URL."
+                f"{error}\nThe mirror {remote.shown} was not searched: {remote.obstacle}. Name it with --mirror URL."
             ) from None
         raise

@@ -13,8 +13,8 @@ from resumer.metrics.console import duration_text
 from resumer.runfolder import locating, overview
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.history import Entry
+from resumer.runfolder.locating import Finding
 from resumer.runfolder.overview import Overview
-from resumer.runfolder.survey import Finding
 from resumer.wording import counted
 
 _COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green", "crashed": "red", "failed": "red"}

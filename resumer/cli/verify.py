@@ -8,9 +8,9 @@ import click
 from resumer.checkpoint.disk import size_text
 from resumer.cli import layout
 from resumer.errors import CheckpointError
-from resumer.runfolder import locating, survey
+from resumer.runfolder import locating
 from resumer.runfolder.folder import step_of
-from resumer.runfolder.survey import Finding
+from resumer.runfolder.locating import Finding
 from resumer.wording import counted
 
 
@@ -28,9 +28,9 @@ def command(path: Path, as_json: bool) -> None:
     show: Callable[[Path], str]
     if checkpoint := locating.checkpoint_folder(path):
         in_a_run = checkpoint.parent.name == "checkpoints"
-        findings, show = [survey.examine(step_of(checkpoint.name) if in_a_run else None, checkpoint, True)], str
+        findings, show = [locating.examine(step_of(checkpoint.name) if in_a_run else None, checkpoint, True)], str
     elif folder := locating.run_folder(path):
-        findings, show = survey.examine_run(folder, checksums=True), folder.show
+        findings, show = locating.examine_run(folder, checksums=True), folder.show
     else:
         advice = "\nTo see whether another tool's checkpoint can be read, use resumer inspect." * path.exists()
         raise CheckpointError(f"{locating.absent(path)}{advice}")

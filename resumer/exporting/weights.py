@@ -21,20 +21,20 @@ def has_average(checkpoint: Contents) -> bool:
 
 def weights(checkpoint: Contents, averaged: bool, part: str | None) -> Contents:
     """`model.state_dict()`, or that of the model or sublayer named `part`."""
-    whole, prefix = checkpoint.weights(), f"{part}." if part else ""
-    if not whole.forms:
+    saved, prefix = checkpoint.weights(), f"{part}." if part else ""
+    if not saved.forms:
         raise CheckpointError(f"{checkpoint.path} holds no model")
-    forms = {name.removeprefix(prefix): form for name, form in whole.forms.items() if name.startswith(prefix)}
+    forms = {name.removeprefix(prefix): form for name, form in saved.forms.items() if name.startswith(prefix)}
     if not forms:
-        parts = dict.fromkeys(name.partition(".")[0] for name in whole.forms if "." in name)
+        parts = dict.fromkeys(name.partition(".")[0] for name in saved.forms if "." in name)
         raise ConfigError(f"--model {part}: the checkpoint has no such part" + f", only {listing(parts)}" * bool(parts))
 
     def read(name: str) -> np.ndarray:
         if averaged and (average := f"ema/{prefix}{name}") in checkpoint.forms:
             return cast(checkpoint.read(average), checkpoint.forms[average].dtype, forms[name].dtype)  # kept wider
-        return whole.read(prefix + name)
+        return saved.read(prefix + name)
 
-    return replace(whole, forms=forms, read=read)
+    return replace(saved, forms=forms, read=read)
 
 
 def write_pdparams(model: Contents, path: Path) -> None:

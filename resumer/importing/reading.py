@@ -1,25 +1,54 @@
 """From a path, however it names a checkpoint of another tool, to that checkpoint's tensors."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
 from resumer.errors import CheckpointError, StorageError
 from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.formats.fluid import read_fluid, read_records
+from resumer.importing.formats.fluid import read_fluid, read_program, read_records
 from resumer.importing.formats.npz import read_npz
 from resumer.importing.formats.pdparams import read_pickles
-from resumer.importing.formats.program import read_program
-from resumer.importing.formats.recognition import Kind, recognise
 from resumer.importing.formats.safetensors import read_safetensors
 from resumer.importing.formats.tensorflow import BUNDLE_FILE, latest_prefix, read_bundle
-from resumer.importing.matching.progress import with_step
+from resumer.importing.matching.inventory import with_step
 from resumer.wording import listing, natural_order
 
 _FORMATS = "Paddle state dicts, fluid variables and inference models, TensorFlow 1 checkpoints, safetensors and npz"
 _PAIR = (".pdparams", ".pdopt")
+
+
+class Kind(Enum):
+    PICKLE = auto()
+    SAFETENSORS = auto()
+    NPZ = auto()
+    RECORDS = auto()
+    PROGRAM = auto()
+    BUNDLE = auto()
+    BUNDLE_POINTER = auto()
+
+
+_SIGNATURES = {
+    Kind.SAFETENSORS: rb"(?!\0{4}).{4}\0{4}\{",  # first: its length may begin like any of the others
+    Kind.PICKLE: rb"\x80[\x02-\x05]",
+    Kind.NPZ: rb"PK(\x03\x04|\x05\x06)",
+    Kind.RECORDS: rb"\0{16}[^\0]\0{3}\x08|\0{4}[\x01-\x08]\0{7}",
+    Kind.PROGRAM: rb"\x0a[\x80-\xff]*[\0-\x7f]\x08\0\x10",
+    Kind.BUNDLE_POINTER: rb"model_checkpoint_path:",
+}
+
+# A file whose beginning is lost should be called damaged, not overlooked.
+_USUAL_NAMES = {
+    Kind.PICKLE: r".*\.(pdparams|pdopt)",
+    Kind.SAFETENSORS: r".*\.safetensors",
+    Kind.NPZ: r".*\.npz",
+    Kind.RECORDS: r".*\.pdiparams|__params__|@\w+@|[^.].*\.[wb]_\d+(_\w+_\d+)?",
+    Kind.PROGRAM: r".*\.pdmodel|__model__",
+}
 
 Files = dict[Path, Kind]
 Readers = dict[Path, Callable[[], ForeignCheckpoint]]
@@ -40,12 +69,12 @@ def read_foreign(path: Path) -> ForeignCheckpoint:
 
 def _find(path: Path) -> Readers:
     if path.is_dir():
-        return _readers(_survey(path.iterdir()))
+        return _readers(_recognised(path.iterdir()))
     if path.is_file():
         return _readers(_set_of(path))
     siblings = list(path.parent.iterdir()) if path.parent.is_dir() else []
-    files = _survey(file for file in siblings if path.name in (file.stem, _bundle_prefix(file).name))
-    files = files or _survey(file for file in siblings if file.name.startswith(f"{path.name}-"))
+    files = _recognised(file for file in siblings if path.name in (file.stem, _bundle_prefix(file).name))
+    files = files or _recognised(file for file in siblings if file.name.startswith(f"{path.name}-"))
     if not files:
         folder = next(parent for parent in path.absolute().parents if parent.is_dir())
         raise CheckpointError(f"{path} does not exist\n{_contents(folder)}")
@@ -66,7 +95,7 @@ def _choose(path: Path, readers: Readers) -> ForeignCheckpoint:
     return read()
 
 
-def _survey(paths: Iterable[Path]) -> Files:
+def _recognised(paths: Iterable[Path]) -> Files:
     # `.pdiparams.info` is a pickle of notes beside an inference model.
     files = sorted(path for path in paths if path.is_file() and not path.name.endswith(".pdiparams.info"))
     return {file: kind for file in files if (kind := recognise(file))}
@@ -78,9 +107,9 @@ def _set_of(file: Path) -> Files:
     if kind is None:
         raise CheckpointError(f"{file} is not a checkpoint, or its beginning is damaged\nReadable are: {_FORMATS}.")
     if kind is Kind.BUNDLE_POINTER:
-        return _survey(other for other in file.parent.iterdir() if BUNDLE_FILE.fullmatch(other.name))
+        return _recognised(other for other in file.parent.iterdir() if BUNDLE_FILE.fullmatch(other.name))
     if file.suffix in (*_PAIR, ".pdmodel") and kind in (Kind.PICKLE, Kind.PROGRAM):
-        namesakes = _survey(file.with_suffix(suffix) for suffix in (*_PAIR, ".pdmodel", ".pdiparams"))
+        namesakes = _recognised(file.with_suffix(suffix) for suffix in (*_PAIR, ".pdmodel", ".pdiparams"))
         if kind is Kind.PICKLE:
             return {other: held for other, held in namesakes.items() if held is not Kind.RECORDS}
         if len(namesakes) > 1:
@@ -88,7 +117,7 @@ def _set_of(file: Path) -> Files:
     if kind not in (Kind.RECORDS, Kind.PROGRAM):
         return {file: kind}
 
-    around = _survey(file.parent.iterdir())
+    around = _recognised(file.parent.iterdir())
     programs, records = _of_kind(around, Kind.PROGRAM), _of_kind(around, Kind.RECORDS)
     if kind is Kind.PROGRAM:
         programs = [file]
@@ -138,3 +167,14 @@ def _bundle_prefix(file: Path) -> Path:
 def _contents(folder: Path) -> str:
     names = sorted(os.listdir(folder), key=natural_order)
     return f"{folder} holds: {listing(names, limit=20)}" if names else f"{folder} is empty."
+
+
+def recognise(file: Path) -> Kind | None:
+    """What a file holds, or None if it is no part of a checkpoint."""
+    if BUNDLE_FILE.fullmatch(file.name):
+        return Kind.BUNDLE  # its data files are raw numbers, and may begin like anything
+    with file.open("rb") as stream:
+        head = stream.read(32)
+    by_content = (kind for kind, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL))
+    by_name = (kind for kind, pattern in _USUAL_NAMES.items() if re.fullmatch(pattern, file.name))
+    return next(by_content, None) or next(by_name, None)

@@ -1,7 +1,9 @@
-"""One start: its processes from their birth to the verdict on how it ended."""
+"""One start: its processes, how they find each other, and how it ended."""
 
 import os
 import signal
+import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -9,11 +11,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from textwrap import indent
 
-from resumer.launch import rendezvous
 from resumer.launch.child_status import ChildStatus, Phase
 from resumer.launch.process import Process
 
 GRACE = 5.0  # seconds in which ranks may end by themselves, once the job cannot go on
+
+_HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,36 @@ def started(command: Sequence[str], ranks: int) -> Iterator[Job]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="resumer-", ignore_cleanup_errors=True))
         children = []
-        for rank, environment in enumerate(rendezvous.environments(ranks)):
+        for rank, environment in enumerate(environments(ranks)):
             children.append(Process(command, environment, ChildStatus(os.getpid(), folder, rank, ranks)))
             stack.callback(children[-1].end)
         yield Job(children)
+
+
+def environments(ranks: int) -> list[dict[str, str]]:
+    """The variables by which Paddle's ranks find each other. The ports are free only now, so ask for every start."""
+    if ranks == 1:
+        return [{}]
+    master, *endpoints = _free_endpoints(ranks + 1)
+    shared = {
+        "PADDLE_MASTER": master,
+        "PADDLE_NNODES": "1",
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "POD_IP": _HOST,
+        **dict.fromkeys(("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(ranks)),
+        **dict(zip(("MASTER_ADDR", "MASTER_PORT"), master.split(":"), strict=True)),  # Paddle prefers these, if set
+        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+    }
+    numbered = ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE")
+    return [
+        shared | dict.fromkeys((*numbered, "FLAGS_selected_gpus"), str(rank)) | {"PADDLE_CURRENT_ENDPOINT": endpoint}
+        for rank, endpoint in enumerate(endpoints)
+    ]
+
+
+def _free_endpoints(count: int) -> list[str]:
+    with ExitStack() as stack:  # all are held at once, so that they differ
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind((_HOST, 0))
+        return [f"{_HOST}:{each.getsockname()[1]}" for each in sockets]

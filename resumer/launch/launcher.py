@@ -1,20 +1,22 @@
 """Starts a job, watches it, and starts it again until it has ended for good."""
 
 import math
+import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from types import FrameType
 
 from resumer.config.intervals import Interval
 from resumer.config.recording import redacted
+from resumer.distributed.lifetime import signals_to_handle
 from resumer.errors import StorageError
 from resumer.launch import job, policy
 from resumer.launch.job import Ending, Job
-from resumer.launch.signals import Signals
-from resumer.launch.watchdog import Watchdog, sign_of_life
+from resumer.launch.process import Process
 from resumer.metrics.console import Console, emit
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
@@ -33,6 +35,49 @@ class Launch:
     restarts: int = 0
     hang_timeout: Interval | None = None
     time_limit: Interval | None = None
+
+
+class Signals:
+    """The launcher's signals, each passed on to the children once."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.children: list[Process] = []
+        self._passed_on = 0
+
+    @property
+    def insist(self) -> bool:
+        """Whether Ctrl-C was pressed twice."""
+        return self.received.count(signal.SIGINT) > 1
+
+    def pass_on(self) -> None:
+        """Not done in the handler, which may run while only some of the children exist. One a call, lest two merge."""
+        if self._passed_on < len(self.received):
+            for child in self.children:
+                child.send(self.received[self._passed_on])
+            self._passed_on += 1
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        previous = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in signals_to_handle()}
+        if hasattr(signal, "SIGTSTP") and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, self._suspend)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _suspend(self, number: int, _: FrameType | None) -> None:
+        """Ctrl-Z, which like Ctrl-C reaches only the launcher."""
+        running = [child for child in self.children if child.returncode is None]
+        for child in running:
+            child.send_to_group(signal.SIGSTOP)
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)  # returns on `fg` or `bg`
+        signal.signal(number, self._suspend)
+        for child in running:
+            child.send_to_group(signal.SIGCONT)
 
 
 class Launcher:
@@ -61,7 +106,7 @@ class Launcher:
 
     def _watch(self, running: Job) -> Ending:
         timeout = self._launch.hang_timeout
-        watchdog = Watchdog(timeout, time.monotonic()) if timeout else None
+        watchdog = policy.Watchdog(timeout, time.monotonic()) if timeout else None
         kill_at, look_at = math.inf, 0.0
         stop_at = self._out_of_time_at if self._failures.count else math.inf
         while not running.is_over and (now := time.monotonic()) < kill_at:
@@ -72,7 +117,7 @@ class Launcher:
                 kill_at = min(kill_at, now + job.GRACE)
             elif watchdog and now >= look_at:
                 look_at = now + _LOOK_EVERY
-                if complaint := watchdog.complaint(running.phase, sign_of_life(self._folder), now):
+                if complaint := watchdog.complaint(running.phase, policy.sign_of_life(self._folder), now):
                     return running.hung(complaint)
             if now >= stop_at and running.phase == "training":
                 stop_at = math.inf

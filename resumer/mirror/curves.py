@@ -17,7 +17,7 @@ from resumer.mirror.link import Link
 from resumer.mirror.stores import CHUNK
 from resumer.runfolder import curve_files
 
-WHOLE_BELOW = 2**20
+PIECES_FROM = 2**20
 _PIECES = "appended"
 _OVERLAP = 4096
 _NAME = r"metrics\.jsonl|summaries/(?:train|validation)/events\.out\.tfevents\.[0-9]{10}\.resumer"
@@ -79,7 +79,7 @@ def _send_one(link: Link, files: Mapping[str, int], name: str, file: BinaryIO, s
     pieces = [piece for piece in files if piece != name and _curve_of(piece) == name]
     if is_prefix and length == size:
         return
-    if is_prefix and WHOLE_BELOW <= size < 2 * files[name]:
+    if is_prefix and PIECES_FROM <= size < 2 * files[name]:
         link.write(_piece(name, length), _stretch(file, length, size), size - length)
         return
     # Pieces of other contents must never follow the new file, and those of the same must last until it is there.

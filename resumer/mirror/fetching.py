@@ -15,57 +15,56 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
-from resumer.mirror import curves, lineage
+from resumer.mirror import Reporter, curves, reconciling
 from resumer.mirror.link import Link
-from resumer.mirror.survey import Copy, Survey
-from resumer.mirror.voice import Voice
+from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import curve_files, history, rewind
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.runfolder.search import Choice, open_whole
 
 Search = Callable[[Iterable[tuple[int, Path]]], Choice]
-Wish = Callable[[StoredCheckpoint], Iterable[int]]  # the further steps to fetch, given the chosen checkpoint
+FurtherSteps = Callable[[StoredCheckpoint], Iterable[int]]  # the further steps to fetch, given the chosen checkpoint
 
 
 class Fetch:
     """One comparison of a run folder with a mirror that a run has used. Raises ConfigError if that was another run."""
 
-    def __init__(self, folder: RunFolder, link: Link, found: Survey, voice: Voice) -> None:
+    def __init__(self, folder: RunFolder, link: Link, found: MirrorState, reporter: Reporter) -> None:
         assert found.record
-        self._folder, self._link, self._found, self._voice = folder, link, found, voice
-        self._local, ours = lineage.local_manifests(folder), rewind.record_of(folder)
+        self._folder, self._link, self._found, self._reporter = folder, link, found, reporter
+        self._local, ours = reconciling.local_manifests(folder), rewind.record_of(folder)
         is_blank = not ours.rewinds and not any(self._local.values()) and not (self._local and folder.record())
         if is_blank:
             ours = RunRecord(run_id=found.record.run_id)
-        lineage.check_same_run(ours, found, link.shown)
+        reconciling.check_same_run(ours, found, link.shown)
         if folder.record() is None and ours.rewinds == found.record.rewinds:
             ours = found.record  # better than one rebuilt from manifests
-        if lineage.rewound_elsewhere(ours, found) and lineage.owed_note(folder).exists():
-            standing = tuple((step, manifest.rewinds) for step, manifest in self._local.items() if manifest)
-            ours = RunRecord(run_id=ours.run_id, rewinds=found.record.rewinds + 1, standing=standing)
+        if reconciling.rewound_elsewhere(ours, found) and reconciling.pending_rewind_file(folder).exists():
+            kept = tuple((step, manifest.rewinds) for step, manifest in self._local.items() if manifest)
+            ours = RunRecord(run_id=ours.run_id, rewinds=found.record.rewinds + 1, standing=kept)
         self._shared = max(self._local, default=None)  # the newest local step that is still part of the run
-        self.rewound_elsewhere = lineage.rewound_elsewhere(ours, found)
+        self.rewound_elsewhere = reconciling.rewound_elsewhere(ours, found)
         if self.rewound_elsewhere:
-            self._shared = lineage.last_shared(self._local, ours, found.record)
+            self._shared = reconciling.last_shared(self._local, ours, found.record)
         self._record = found.record if is_blank or self.rewound_elsewhere else ours
-        current = lineage.merged(self._record, found)
+        current = reconciling.merged(self._record, found)
         is_trusted = current.rewinds == found.record.rewinds  # a garbled manifest does not say which line it is of
         self._copies = {
             step: copy
             for step, copy in found.checkpoints.items()
-            if (lineage.belongs(copy.manifest, current) if copy.manifest else is_trusted)
+            if (reconciling.belongs(copy.manifest, current) if copy.manifest else is_trusted)
         }
         self._staged: dict[int, Path] = {}
         self._damaged_here: dict[int, str] = {}
 
-    def choose(self, search: Search, wish: Wish, may_start_over: bool = False) -> Choice:
+    def choose(self, search: Search, further_steps: FurtherSteps, may_start_over: bool = False) -> Choice:
         """Search both places, and make the run folder hold the choice. If the search raises, nothing has changed."""
         had_checkpoints = self._folder.checkpoints.exists()
         try:
             with disk.reporting(f"fetch from the mirror into {self._folder.shown}"):
                 choice = search(self._candidates())
                 if choice.checkpoint:
-                    for step in wish(choice.checkpoint):
+                    for step in further_steps(choice.checkpoint):
                         self._stage_further(step, choice.checkpoint.step)
                 elif not may_start_over:
                     self._check_nothing_is_lost()
@@ -89,7 +88,7 @@ class Fetch:
         for step in sorted({*filter(self._is_here, self._local), *self._copies}, reverse=True):
             if not self._is_here(step):
                 yield step, self._stage(self._copies[step])
-            elif self._has_later_save(step) and self._stage_whole(step):
+            elif self._has_later_save(step) and self._stage_undamaged(step):
                 yield step, self._staged[step]
             else:
                 yield step, self._folder.checkpoint(step)
@@ -98,25 +97,25 @@ class Fetch:
 
     def _has_later_save(self, step: int) -> bool:
         ours, theirs = self._local[step], self._copies[step].manifest if step in self._copies else None
-        return bool(ours and theirs and lineage.supersedes(theirs, ours))
+        return bool(ours and theirs and reconciling.supersedes(theirs, ours))
 
     def _stage_spare(self, step: int) -> bool:
         """Whether the local checkpoint is damaged, and a whole copy now waits to take its place."""
         damage = _damage(step, self._folder.checkpoint(step)) if step in self._copies else None
-        if damage and self._stage_whole(step):
+        if damage and self._stage_undamaged(step):
             self._damaged_here[step] = damage
         return step in self._damaged_here
 
     def _stage_further(self, step: int, chosen: int) -> None:
         if step < chosen and step in self._copies and step not in self._staged:
             if not self._is_here(step):
-                self._stage_whole(step)
+                self._stage_undamaged(step)
             elif self._local[step] is None:
                 self._stage_spare(step)
 
-    def _stage_whole(self, step: int) -> bool:
+    def _stage_undamaged(self, step: int) -> bool:
         if damage := _damage(step, self._stage(self._copies[step])):
-            self._voice.warn(f"step {step} on the mirror is damaged: {damage}")
+            self._reporter.warn(f"step {step} on the mirror is damaged: {damage}")
             disk.remove(self._staged.pop(step))
         return not damage
 
@@ -126,7 +125,7 @@ class Fetch:
             name for name in (*(copy.manifest.files if copy.manifest else ()), manifests.NAME) if name in copy.files
         ]
         size = disk.size_text(sum(copy.files[name] for name in names))
-        self._voice.say(f"fetching step {copy.step} ({size}) from the mirror {self._link.shown}")
+        self._reporter.say(f"fetching step {copy.step} ({size}) from the mirror {self._link.shown}")
         for name in names:
             with (path / name).open("wb") as file:
                 file.writelines(self._link.chunks(f"{copy.place}/{name}", copy.files[name]))
@@ -176,7 +175,7 @@ class Fetch:
         aside = rewind.rewind(folder, target, "rewound")
         history.append(folder, "rewind", shared or 0, f"from step {newest}, as the mirror was")
         last = shlex.quote(folder.show(aside / checkpoint_name(newest)))
-        self._voice.warn(
+        self._reporter.warn(
             f"the run was rewound elsewhere, and step {newest} is no longer part of it.\n"
             f"It is now in {folder.show(aside)}.\n"
             f"Bring it back:  resumer rewind {shlex.quote(folder.shown)} --to {last}"
@@ -188,7 +187,7 @@ class Fetch:
             number += 1
         disk.make_folder(aside)
         disk.rename(folder.checkpoint(step), aside / name)
-        self._voice.warn(
+        self._reporter.warn(
             f"step {step} is damaged: {self._damaged_here[step]}\n"
             f"It is now in {folder.show(aside)}, and the mirror's copy has taken its place."
         )

@@ -11,11 +11,10 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import CurveMark, DamageError, FileEntry, Manifest
 from resumer.config.schema import CheckpointSettings
 from resumer.errors import ResumerError, StorageError
-from resumer.mirror import curves, lineage, survey
+from resumer.mirror import Reporter, curves, reconciling, survey
 from resumer.mirror.link import Link
 from resumer.mirror.stores import CHUNK
-from resumer.mirror.survey import Copy, Survey
-from resumer.mirror.voice import Voice
+from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import retention
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 
@@ -29,8 +28,8 @@ class AheadError(ResumerError):
 class Publisher:
     """Without `settings` nothing is pruned, and only the newest checkpoint is sent."""
 
-    def __init__(self, folder: RunFolder, link: Link, settings: CheckpointSettings | None, voice: Voice) -> None:
-        self._folder, self._link, self._settings, self._voice = folder, link, settings, voice
+    def __init__(self, folder: RunFolder, link: Link, settings: CheckpointSettings | None, reporter: Reporter) -> None:
+        self._folder, self._link, self._settings, self._reporter = folder, link, settings, reporter
         self._copies: dict[int, Copy] = {}
         self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
         self._damaged: list[Manifest] = []
@@ -42,13 +41,13 @@ class Publisher:
 
     def publish(self, is_outdated: Callable[[], bool] = lambda: False) -> None:
         """One pass. Once it `is_outdated`, checkpoints that are kept only for being recent are left to the next."""
-        ours, local = self._folder.record(), lineage.local_manifests(self._folder)
+        ours, local = self._folder.record(), reconciling.local_manifests(self._folder)
         if ours is None or ours.pending or ours != self._folder.record():
             return  # a rollback is moving things, and asks for a pass when it is done
         found = survey.take(self._link, self._copies)
         record = self._agree(ours, found)
         self._tidy(record, found)
-        own = {step: m for step, m in local.items() if m and lineage.belongs(m, record) and m not in self._damaged}
+        own = {step: m for step, m in local.items() if m and reconciling.belongs(m, record) and m not in self._damaged}
         newest = own[max(own)] if own else None
         if self._copies and max(self._copies) > max(local, default=-1):
             raise AheadError(f"it is at step {self.newest_step}, further than {self._folder.shown}")
@@ -61,26 +60,28 @@ class Publisher:
                 self._send(own[step])
         self._prune()
 
-    def _agree(self, ours: RunRecord, found: Survey) -> RunRecord:
+    def _agree(self, ours: RunRecord, found: MirrorState) -> RunRecord:
         """run.json goes first: from then on nothing that a rewind abandoned can come back."""
-        lineage.check_same_run(ours, found, self._link.shown)
-        if lineage.rewound_elsewhere(ours, found):
+        reconciling.check_same_run(ours, found, self._link.shown)
+        if reconciling.rewound_elsewhere(ours, found):
             raise AheadError("the run was rewound elsewhere")
-        record = lineage.merged(ours, found)
+        record = reconciling.merged(ours, found)
         if record != found.record or not found.record_is_stored:
             self._link.put(survey.RECORD, records.encode(record, indent=2))
-        disk.remove(lineage.owed_note(self._folder))
+        disk.remove(reconciling.pending_rewind_file(self._folder))
         return record
 
-    def _tidy(self, record: RunRecord, found: Survey) -> None:
+    def _tidy(self, record: RunRecord, found: MirrorState) -> None:
         checkpoints = found.checkpoints
-        self._copies = {s: c for s, c in checkpoints.items() if c.looks_whole and lineage.belongs(c.manifest, record)}
+        self._copies = {
+            s: c for s, c in checkpoints.items() if c.is_complete and reconciling.belongs(c.manifest, record)
+        }
         for copy in found.leftovers:
             self._remove(copy)
         unwanted = [copy for step, copy in checkpoints.items() if step not in self._copies]
-        for label, whole in (("rewound", True), ("damaged", False)):
-            if leaving := [copy for copy in unwanted if copy.looks_whole == whole]:
-                self._set_aside(leaving, f"set-aside/{record.rewinds:04d}-{label}", found.curves if whole else {})
+        for label, complete in (("rewound", True), ("damaged", False)):
+            if leaving := [copy for copy in unwanted if copy.is_complete == complete]:
+                self._set_aside(leaving, f"set-aside/{record.rewinds:04d}-{label}", found.curves if complete else {})
 
     def _set_aside(self, leaving: list[Copy], aside: str, curve_files: Mapping[str, int]) -> None:
         for name, size in curve_files.items():
@@ -88,7 +89,7 @@ class Publisher:
         for copy in leaving:
             self._move(copy, f"{aside}/{checkpoint_name(copy.step)}")
         steps = ", ".join(str(copy.step) for copy in leaving)
-        self._voice.say(f"set aside on the mirror: step{'s' * (len(leaving) > 1)} {steps}, in {aside}")
+        self._reporter.say(f"set aside on the mirror: step{'s' * (len(leaving) > 1)} {steps}, in {aside}")
 
     def _missing(self, own: dict[int, Manifest], newest: Manifest) -> list[tuple[int, bool]]:
         """The steps to send, the newest first, each with whether it is kept for more than being recent."""
@@ -100,7 +101,7 @@ class Publisher:
             if (
                 kept.get(step)
                 and differs
-                and (not theirs or manifest is newest or lineage.supersedes(manifest, theirs))
+                and (not theirs or manifest is newest or reconciling.supersedes(manifest, theirs))
             ):
                 missing.append((step, kept[step] != ["recent"]))
         return missing
@@ -128,10 +129,10 @@ class Publisher:
                 files = {name: stack.enter_context((path / name).open("rb")) for name in manifest.files}
                 self._upload(manifests.decode(raw, path), raw, files)
         except (FileNotFoundError, DamageError) as error:
-            now = lineage.local_manifests(self._folder).get(step)
+            now = reconciling.local_manifests(self._folder).get(step)
             if now and now.created == manifest.created:  # else it was pruned or saved again, and a pass is due anyway
                 self._damaged.append(manifest)
-                self._voice.warn(f"step {step} is damaged in {self._folder.shown}, so it is not mirrored: {error}")
+                self._reporter.warn(f"step {step} is damaged in {self._folder.shown}, so it is not mirrored: {error}")
                 raise StorageError(f"step {step} could not be read") from None
 
     def _upload(self, manifest: Manifest, raw: bytes, files: Mapping[str, BinaryIO]) -> None:
@@ -140,13 +141,13 @@ class Publisher:
         if manifest.files.keys() != files.keys():
             raise DamageError("its files have changed")
         if old and old.place == place:
-            old = self._copies[step] = self._move(old, survey.stand_in_of(step))
+            old = self._copies[step] = self._move(old, survey.replaced_place_of(step))
         for name, entry in manifest.files.items():
             self._link.write(f"{place}/{name}", _checked(files[name], name, entry), entry.size)
         self._link.put(f"{place}/{manifests.NAME}", raw)
         sizes = {name: entry.size for name, entry in manifest.files.items()} | {manifests.NAME: len(raw)}
         self._copies[step] = Copy(step, place, sizes, manifest)
-        self._voice.note(f"mirrored step {step}")
+        self._reporter.note(f"mirrored step {step}")
         if old and old.manifest and old.manifest.files.get(_MODEL) != manifest.files.get(_MODEL):
             # Not a second save of the step: two run folders went their own ways during an outage.
             self._set_aside([old], f"set-aside/{manifest.rewinds:04d}-diverged", {})

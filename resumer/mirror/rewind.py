@@ -13,44 +13,43 @@ from resumer.checkpoint import disk
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config import recording
 from resumer.errors import CheckpointError, ConfigError, ResumerError, StorageError
-from resumer.mirror import lineage, survey
+from resumer.mirror import Reporter, reconciling, survey
 from resumer.mirror.address import Address
 from resumer.mirror.fetching import Fetch
 from resumer.mirror.link import Link
 from resumer.mirror.publishing import Publisher
-from resumer.mirror.voice import Voice
 from resumer.runfolder import search
 from resumer.runfolder.folder import RunFolder
 
 
-class Errand:
+class MirrorRewind:
     """`obstacle` says why the mirror is not used, or no longer."""
 
-    def __init__(self, folder: RunFolder, address: Address, voice: Voice, obstacle: str | None = None) -> None:
-        self._folder, self._address, self._voice = folder, address, voice
+    def __init__(self, folder: RunFolder, address: Address, reporter: Reporter, obstacle: str | None = None) -> None:
+        self._folder, self._address, self._reporter = folder, address, reporter
         self.shown, self.obstacle = address.shown, obstacle
 
     @classmethod
-    def as_recorded(cls, folder: RunFolder, voice: Voice) -> "Errand | None":
+    def as_recorded(cls, folder: RunFolder, reporter: Reporter) -> "MirrorRewind | None":
         """For the mirror of the latest start; None if that had none."""
         for name in ("config.yaml", "config.resolved.yaml"):
             with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError):
                 text = (folder.path / name).read_text(encoding="utf-8")
                 if text.startswith(recording.HEADER) and (config := yaml.safe_load(text))["checkpoint"]["mirror"]:
                     address = Address(config["checkpoint"]["mirror"])
-                    return cls(folder, address, voice, _doubt(folder, address, Path(config["run_dir"])))
+                    return cls(folder, address, reporter, _obstacle(folder, address, Path(config["run_dir"])))
         return None
 
     def catch_up(self, step: int | None) -> None:
         """Fetch the newest checkpoint, the best and `step`, so that the rewind starts from all that the run has."""
 
-        def newest_whole(candidates: Iterable[tuple[int, Path]]) -> search.Choice:
+        def newest_undamaged(candidates: Iterable[tuple[int, Path]]) -> search.Choice:
             try:
                 return search.choose(self._folder, candidates, lambda _: [], [])
             except CheckpointError:  # all are damaged, which is a reason to rewind
                 return search.Choice(None)
 
-        def wish(chosen: StoredCheckpoint) -> list[int]:
+        def further_steps(chosen: StoredCheckpoint) -> list[int]:
             best = chosen.manifest.progress.scores.best
             return [wanted for wanted in (step, best.step if best else None) if wanted is not None]
 
@@ -59,26 +58,28 @@ class Errand:
         try:
             link = Link(self._address)
             if (found := survey.take(link)).record:
-                Fetch(self._folder, link, found, self._voice).choose(newest_whole, wish, may_start_over=True)
+                Fetch(self._folder, link, found, self._reporter).choose(
+                    newest_undamaged, further_steps, may_start_over=True
+                )
             else:
                 self.obstacle = "it holds no run"
         except (StorageError, ConfigError) as error:
             self.obstacle = str(error).splitlines()[0].rstrip(".")
 
-    def owe(self) -> None:
+    def mark_pending(self) -> None:
         """Call before the rewind: it then outranks whatever the mirror turns out to hold."""
         with disk.reporting(f"write to {self._folder.shown}"):
-            disk.replace(lineage.owed_note(self._folder), b"")
+            disk.replace(reconciling.pending_rewind_file(self._folder), b"")
 
-    def deliver(self) -> None:
+    def publish(self) -> None:
         try:
             if not self.obstacle:
-                Publisher(self._folder, Link(self._address), None, self._voice).publish()
+                Publisher(self._folder, Link(self._address), None, self._reporter).publish()
         except (ResumerError, OSError) as error:
             self.obstacle = str(error).splitlines()[0].rstrip(".")
 
 
-def _doubt(folder: RunFolder, address: Address, run_dir: Path) -> str | None:
+def _obstacle(folder: RunFolder, address: Address, run_dir: Path) -> str | None:
     if "***" in address.text:
         return "the run folder does not hold the URL's credentials"
     # A copy of a run folder has the original's id and config, and must not rewind the original's mirror.

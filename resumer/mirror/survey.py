@@ -21,7 +21,7 @@ def place_of(step: int) -> str:
     return f"checkpoints/{checkpoint_name(step)}"
 
 
-def stand_in_of(step: int) -> str:
+def replaced_place_of(step: int) -> str:
     """As in a run folder: where the old copy of a step that is saved twice counts until the new one is whole."""
     return f"checkpoints/.{checkpoint_name(step)}.replaced"
 
@@ -40,13 +40,13 @@ class Copy:
         return manifests.NAME in self.files
 
     @property
-    def looks_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """As far as sizes tell. Checksums are checked when it is fetched."""
         return bool(self.manifest and all(self.files.get(n) == file.size for n, file in self.manifest.files.items()))
 
 
 @dataclass(frozen=True)
-class Survey:
+class MirrorState:
     record: RunRecord | None
     """None for a mirror that no run has used."""
     record_is_stored: bool
@@ -57,12 +57,12 @@ class Survey:
     curves: Mapping[str, int]
 
 
-def take(link: Link, known: Mapping[int, Copy] | None = None) -> Survey:
+def take(link: Link, known: Mapping[int, Copy] | None = None) -> MirrorState:
     """The manifests of `known` copies whose listing has not changed are not read again."""
     size = link.files(RECORD).get(RECORD)
-    stored = records.if_whole(RunRecord, link.read(RECORD, 0, size)) if size else None
+    stored = records.decode_or_none(RunRecord, link.read(RECORD, 0, size)) if size else None
     copies = [_with_manifest(link, copy, (known or {}).get(copy.step)) for copy in _listed(link)]
-    by_merit = sorted(copies, key=lambda copy: (copy.step, copy.looks_whole, copy.place == place_of(copy.step)))
+    by_merit = sorted(copies, key=lambda copy: (copy.step, copy.is_complete, copy.place == place_of(copy.step)))
     checkpoints = {copy.step: copy for copy in by_merit if copy.is_committed}
     record, curve_files = stored or _rebuilt(checkpoints), curves.listed(link)
     if record is None and size is None and (copies or curve_files):
@@ -71,7 +71,7 @@ def take(link: Link, known: Mapping[int, Copy] | None = None) -> Survey:
             "Set checkpoint.mirror to a place of this run's own."
         )
     leftovers = tuple(copy for copy in copies if checkpoints.get(copy.step) is not copy)
-    return Survey(record, stored is not None, checkpoints, leftovers, curve_files)
+    return MirrorState(record, stored is not None, checkpoints, leftovers, curve_files)
 
 
 def _listed(link: Link) -> list[Copy]:
@@ -101,5 +101,5 @@ def _rebuilt(checkpoints: Mapping[int, Copy]) -> RunRecord | None:
         return None
     latest = max(found, key=lambda manifest: (manifest.rewinds, manifest.progress.step))
     earlier = [m for m in found if m.rewinds < latest.rewinds and m.progress.step < latest.progress.step]
-    standing = tuple((manifest.progress.step, manifest.rewinds) for manifest in earlier)
-    return RunRecord(run_id=latest.run_id, rewinds=latest.rewinds, standing=standing)
+    kept = tuple((manifest.progress.step, manifest.rewinds) for manifest in earlier)
+    return RunRecord(run_id=latest.run_id, rewinds=latest.rewinds, standing=kept)

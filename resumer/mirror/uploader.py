@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 
 from resumer.errors import ResumerError, StorageError
+from resumer.mirror import Reporter
 from resumer.mirror.link import Link
 from resumer.mirror.publishing import Publisher
-from resumer.mirror.voice import Voice
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _HURRIED_PAUSE = 1.0, 60.0, 2.0
 
@@ -14,8 +14,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _HURRIED_PAUSE = 1.0, 60.0, 2.0
 class Uploader:
     """Requests that come during a pass are served by one more, so a slow mirror skips checkpoints and never queues."""
 
-    def __init__(self, publisher: Publisher, link: Link, voice: Voice) -> None:
-        self._publisher, self._link, self._voice = publisher, link, voice
+    def __init__(self, publisher: Publisher, link: Link, reporter: Reporter) -> None:
+        self._publisher, self._link, self._reporter = publisher, link, reporter
         self._changed = threading.Condition()
         self._asked = self._served = 0
         self._hurried = self._closed = False
@@ -71,7 +71,7 @@ class Uploader:
             self._complain(str(error) if isinstance(error, ResumerError | OSError) else repr(error), may_pass)
             return not may_pass
         if self.trouble:
-            self._voice.say(f"the mirror {self._link.shown} works again")
+            self._reporter.say(f"the mirror {self._link.shown} works again")
         self.trouble = None
         return True
 
@@ -80,7 +80,7 @@ class Uploader:
             return
         if self.trouble is None or (not may_pass and trouble != self.trouble):
             outlook = "the upload will be tried again" if may_pass else "the mirror is left as it is"
-            self._voice.warn(
+            self._reporter.warn(
                 f"cannot update the mirror {self._link.shown}: {trouble}\nTraining goes on, and {outlook}."
             )
         self.trouble = trouble

@@ -63,7 +63,7 @@ def cut(run: Path, marks: Mapping[str, CurveMark], step: int) -> None:
         length = wanted.size
         if mark(length, tail_of(path, length)) != wanted:  # edited by hand, or a power cut took its end
             with path.open("rb") as file:
-                length = sum(_rows_until(file, step) if name == METRICS else _whole_records(file, length))
+                length = sum(_rows_until(file, step) if name == METRICS else _complete_records(file, length))
         if path.stat().st_size > length:
             os.truncate(path, length)
             disk.sync(path)
@@ -79,7 +79,7 @@ def _rows_until(file: BinaryIO, step: int) -> Iterator[int]:
         yield len(line)
 
 
-def _whole_records(file: BinaryIO, limit: int) -> Iterator[int]:
+def _complete_records(file: BinaryIO, limit: int) -> Iterator[int]:
     limit, position = min(limit, file.seek(0, 2)), 0
     while position + 16 <= limit:
         file.seek(position)

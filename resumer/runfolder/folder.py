@@ -116,7 +116,7 @@ class RunFolder:
         """None if run.json is missing or garbled; the next start rebuilds it from a manifest."""
         with disk.reporting(f"read {self.show(self.path / 'run.json')}"):
             try:
-                return records.if_whole(RunRecord, (self.path / "run.json").read_bytes())
+                return records.decode_or_none(RunRecord, (self.path / "run.json").read_bytes())
             except (FileNotFoundError, NotADirectoryError):
                 return None
 

@@ -46,7 +46,7 @@ def append(
 def read(folder: RunFolder) -> list[Event]:
     """All events, oldest first, less any line that a kill tore."""
     with suppress(FileNotFoundError), (folder.path / "history.jsonl").open("rb") as file:
-        return [_upgraded(event) for line in file if (event := records.if_whole(Event, line))]
+        return [_upgraded(event) for line in file if (event := records.decode_or_none(Event, line))]
     return []
 
 
@@ -110,10 +110,10 @@ def _kept(later: Sequence[Event], continues_from: int) -> int:
 
 def marks(events: Sequence[Event]) -> list[Event]:
     """The resumes and edits that lead up to the run as it is, without those on a stretch that was given up."""
-    standing: list[Event] = []
+    kept: list[Event] = []
     for event in events:
         if event.event in ("start", "rewind"):
-            standing = [mark for mark in standing if mark.step < event.step]
+            kept = [mark for mark in kept if mark.step < event.step]
         if event.event in ("start", "edit") and event.step:
-            standing.append(event)
-    return standing
+            kept.append(event)
+    return kept

@@ -1,10 +1,11 @@
-"""From a path that a user names to a checkpoint: a run folder, a checkpoint folder or a file inside one."""
+"""Finds and verifies the checkpoints that a path names. Takes no lock: a live run may be saving and pruning them."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from resumer.checkpoint import manifest as manifests
-from resumer.checkpoint.manifest import DamageError
+from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
 from resumer.runfolder.folder import RunFolder, step_of
@@ -58,7 +59,7 @@ def locate(path: str | os.PathLike[str], at: int | str | None = None) -> StoredC
     """The verified checkpoint that `path` names. In a run, `at` is a step, "best", or None for the latest."""
     path = Path(path).expanduser()
     if own := checkpoint_folder(path):
-        checkpoint = _whole(own)
+        checkpoint = _verified(own)
         if at is None or str(at) == str(checkpoint.step):
             return checkpoint
         raise CheckpointError(f"{own} is step {checkpoint.step}; to choose {at}, name the run folder")
@@ -90,10 +91,10 @@ def _at_step(folder: RunFolder, at: object) -> StoredCheckpoint:
     path = folder.steps().get(int(text) if text.isdecimal() else step_of(text) or -1)
     if path is None:
         raise CheckpointError(f"{folder.shown} has no checkpoint at step {at}{_listing(folder)}")
-    return _whole(path)
+    return _verified(path)
 
 
-def _whole(path: Path) -> StoredCheckpoint:
+def _verified(path: Path) -> StoredCheckpoint:
     try:
         return StoredCheckpoint.open(path).verify()
     except DamageError as damage:
@@ -103,3 +104,45 @@ def _whole(path: Path) -> StoredCheckpoint:
 def _listing(folder: RunFolder) -> str:
     steps = ", ".join(map(str, folder.steps()))
     return f"\nSteps saved in {folder.shown}: {steps}" if steps else ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A checkpoint with its manifest, or else with what is wrong with it."""
+
+    step: int | None
+    path: Path
+    manifest: Manifest | None = None
+    damage: str | None = None
+
+
+def examine(step: int | None, path: Path, checksums: bool) -> Finding:
+    """`step` is the one that the folder's name promises."""
+    try:
+        checkpoint = StoredCheckpoint.open(path)
+        if step not in (None, checkpoint.step):
+            raise DamageError(f"its manifest is that of step {checkpoint.step}")
+        return Finding(checkpoint.step, path, (checkpoint.verify() if checksums else checkpoint).manifest)
+    except DamageError as damage:
+        return Finding(step, path, damage=str(damage))
+
+
+def examine_run(folder: RunFolder, checksums: bool) -> list[Finding]:
+    """By rising step. A checkpoint that was pruned or replaced while it was read is not damaged."""
+    while True:
+        listed = {step: (path, _identity(path)) for step, path in folder.steps().items()}
+        findings = []
+        for step, (path, identity) in listed.items():
+            finding = examine(step, path, checksums)
+            if finding.manifest or (identity and _identity(path) == identity):
+                findings.append(finding)
+        if findings or folder.steps().keys() == listed.keys():
+            return findings
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

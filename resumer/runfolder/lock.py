@@ -93,7 +93,7 @@ def beat(folder: RunFolder, started: float, step: int, total_steps: int | None, 
 
 def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
     try:
-        return records.if_whole(Heartbeat, (folder.path / "live.json").read_bytes())
+        return records.decode_or_none(Heartbeat, (folder.path / "live.json").read_bytes())
     except OSError:
         return None
 

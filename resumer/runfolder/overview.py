@@ -7,11 +7,11 @@ from typing import Literal
 
 from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.progress import Scores
-from resumer.runfolder import history, lock, retention, rows, survey
+from resumer.runfolder import history, locating, lock, retention, rows
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.history import Event
+from resumer.runfolder.locating import Finding
 from resumer.runfolder.lock import Heartbeat
-from resumer.runfolder.survey import Finding
 
 State = Literal["running", "stopped", "finished", "crashed"]
 
@@ -50,7 +50,7 @@ class Overview:
 def of(folder: RunFolder) -> Overview:
     """Takes no lock and writes nothing. Of a run at rest, it verifies the checkpoint that a start would take."""
     seen, events = lock.look(folder), history.read(folder)
-    findings = survey.examine_run(folder, checksums=False)
+    findings = locating.examine_run(folder, checksums=False)
     findings = findings if seen.running else _verified_from_the_top(findings)
     manifests = [finding.manifest for finding in reversed(findings) if finding.manifest]
     current = next((manifest for manifest in manifests if manifest.finite), manifests[0] if manifests else None)
@@ -78,7 +78,7 @@ def of(folder: RunFolder) -> Overview:
 def _verified_from_the_top(findings: list[Finding]) -> list[Finding]:
     verified = list(findings)
     for index, finding in reversed(list(enumerate(findings))):
-        verified[index] = survey.examine(finding.step, finding.path, checksums=True)
+        verified[index] = locating.examine(finding.step, finding.path, checksums=True)
         if (manifest := verified[index].manifest) and manifest.finite:
             break
     return verified

@@ -20,7 +20,7 @@ _NOTE = "lineage.json"
 
 
 @dataclass(frozen=True)
-class _Lineage:
+class _Note:
     """(step, rewinds) of every checkpoint that the run had when a set-aside folder was made."""
 
     checkpoints: tuple[tuple[int, int], ...] = ()
@@ -32,20 +32,20 @@ def record_of(folder: RunFolder) -> RunRecord:
         return record
     for checkpoint in filter(None, map(_readable, reversed(folder.steps().values()))):
         manifest = checkpoint.manifest
-        return RunRecord(run_id=manifest.run_id, rewinds=manifest.rewinds, standing=_lineage(folder))
+        return RunRecord(run_id=manifest.run_id, rewinds=manifest.rewinds, standing=_checkpoint_ids(folder))
     return RunRecord(run_id=uuid.uuid4().hex)
 
 
 def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Path:
     """Rewind to `target`, a checkpoint of the run or one set aside; None starts over. Gives the set-aside folder."""
     present, record = folder.steps(), record_of(folder)
-    lineage = _lineage(folder)
+    ids = _checkpoint_ids(folder)
     leaving = [step for step in present if target is None or step > target.step]
     source, returning = None, []
     if target and target.path.resolve().parent != folder.checkpoints.resolve():
         source = _origin(folder, target)
         ancestors = _read_note(source)
-        shared = {step for step, rewinds in lineage if (step, rewinds) in ancestors and step < target.step}
+        shared = {step for step, rewinds in ids if (step, rewinds) in ancestors and step < target.step}
         leaving = [step for step in present if step not in shared]
         siblings = {step_of(path.name) for path in source.iterdir() if _readable(path)}
         returning = [step for step in siblings if step is not None and step <= target.step and step not in shared]
@@ -65,7 +65,7 @@ def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Pa
 def keep_copy(folder: RunFolder, step: int) -> Path:
     """Put a copy of a checkpoint aside, from where `rewind` can bring it back. For one about to be saved over."""
     aside = folder.set_aside / _free_name(folder, record_of(folder).rewinds + 1, "replaced")
-    _open_aside(folder, aside, _lineage(folder))
+    _open_aside(folder, aside, _checkpoint_ids(folder))
     shutil.copytree(folder.checkpoint(step), aside / ".copying")
     for path in (*(aside / ".copying").iterdir(), aside / ".copying"):
         disk.sync(path)
@@ -73,10 +73,10 @@ def keep_copy(folder: RunFolder, step: int) -> Path:
     return aside / checkpoint_name(step)
 
 
-def _open_aside(folder: RunFolder, aside: Path, lineage: tuple[tuple[int, int], ...]) -> None:
+def _open_aside(folder: RunFolder, aside: Path, ids: tuple[tuple[int, int], ...]) -> None:
     disk.make_folder(aside)
     curve_files.copy(folder.path, aside)
-    disk.replace(aside / _NOTE, records.encode(_Lineage(lineage)))
+    disk.replace(aside / _NOTE, records.encode(_Note(ids)))
 
 
 def complete_pending(folder: RunFolder) -> None:
@@ -87,7 +87,7 @@ def complete_pending(folder: RunFolder) -> None:
     plan = record.pending
     aside = folder.set_aside / Path(plan.aside).name
     if not (aside / _NOTE).exists():  # the note comes last, so it says that the copy is whole
-        _open_aside(folder, aside, _lineage(folder, [folder.checkpoints / name for name in plan.leaving]))
+        _open_aside(folder, aside, _checkpoint_ids(folder, [folder.checkpoints / name for name in plan.leaving]))
     _move(plan.leaving, folder.checkpoints, aside)
     if plan.source:
         source = folder.set_aside / Path(plan.source).name
@@ -96,7 +96,7 @@ def complete_pending(folder: RunFolder) -> None:
     latest = None if plan.step is None else _readable(folder.checkpoint(plan.step))
     if latest or plan.step is None:
         curve_files.cut(folder.path, latest.manifest.curves if latest else {}, plan.step or 0)
-    folder.write_record(RunRecord(run_id=record.run_id, rewinds=record.rewinds + 1, standing=_lineage(folder)))
+    folder.write_record(RunRecord(run_id=record.run_id, rewinds=record.rewinds + 1, standing=_checkpoint_ids(folder)))
 
 
 def _move(names: tuple[str, ...], source: Path, target: Path) -> None:
@@ -129,14 +129,14 @@ def _readable(path: Path) -> StoredCheckpoint | None:
         return None
 
 
-def _lineage(folder: RunFolder, further: list[Path] | None = None) -> tuple[tuple[int, int], ...]:
+def _checkpoint_ids(folder: RunFolder, further: list[Path] | None = None) -> tuple[tuple[int, int], ...]:
     checkpoints = filter(None, map(_readable, {*folder.steps().values(), *(further or ())}))
     return tuple(sorted((checkpoint.step, checkpoint.manifest.rewinds) for checkpoint in checkpoints))
 
 
 def _read_note(source: Path) -> tuple[tuple[int, int], ...]:
     try:
-        note = records.if_whole(_Lineage, (source / _NOTE).read_bytes())
+        note = records.decode_or_none(_Note, (source / _NOTE).read_bytes())
     except FileNotFoundError:
         return ()
     return note.checkpoints if note else ()

@@ -33,11 +33,11 @@ def test_an_edit_that_is_not_valid_unicode_stays_in_the_history(tmp_path):
     "raw", [b"", b'{"run_id": "a"', b"\xff\xfe\x00", b"[" * 2000, b"[]", b"{}", b'{"run_id": "a", "standing": [[1]]}']
 )
 def test_a_garbled_record_is_none(raw):
-    assert records.if_whole(RunRecord, raw) is None
+    assert records.decode_or_none(RunRecord, raw) is None
 
 
 def test_a_field_that_a_later_release_added_is_passed_over():
-    assert records.if_whole(RunRecord, b'{"run_id": "a", "later": 1}') == RunRecord("a")
+    assert records.decode_or_none(RunRecord, b'{"run_id": "a", "later": 1}') == RunRecord("a")
 
 
 @pytest.mark.parametrize("tensor", [["float32", [3], 0], ["float32", [1], -4], ["float32", [-1], 0], ["real", [1], 0]])

@@ -8,9 +8,9 @@ from textwrap import dedent, indent
 import pytest
 
 from resumer.config.intervals import Interval
-from resumer.launch import job, policy, rendezvous
+from resumer.launch import job, policy
 from resumer.launch.launcher import Launch, Launcher
-from resumer.launch.watchdog import Watchdog, sign_of_life
+from resumer.launch.policy import Watchdog, sign_of_life
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
 
@@ -189,7 +189,7 @@ def test_a_heartbeat_and_a_checkpoint_being_written_are_signs_of_life():
 
 
 def test_ranks_meet_on_distinct_ports_of_the_loopback():
-    first, second = rendezvous.environments(2)
+    first, second = job.environments(2)
     endpoints = {first["PADDLE_MASTER"], *first["PADDLE_TRAINER_ENDPOINTS"].split(",")}
     assert len(endpoints) == 3
     assert all(endpoint.startswith("127.0.0.1:") for endpoint in endpoints)

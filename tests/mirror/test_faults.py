@@ -16,7 +16,7 @@ from resumer.metrics.console import Console
 from resumer.mirror import curves, link
 from resumer.mirror.address import Address
 from resumer.mirror.publishing import Publisher
-from resumer.mirror.rewind import Errand
+from resumer.mirror.rewind import MirrorRewind
 from resumer.runfolder import curve_files
 from resumer.runfolder.folder import RunFolder
 from tests import toy
@@ -146,10 +146,12 @@ def test_wherever_a_pass_is_cut_the_mirror_stays_usable_and_the_next_completes_i
     os.rename("mirror", "before")
 
     def publish():
-        publisher = Publisher(RunFolder.at("run"), link.Link(Address(url)), CheckpointSettings(keep_last=keep), voice)
+        publisher = Publisher(
+            RunFolder.at("run"), link.Link(Address(url)), CheckpointSettings(keep_last=keep), reporter
+        )
         publisher.publish()
 
-    voice = Console(speaks=False)
+    reporter = Console(speaks=False)
     for allowed in itertools.count():
         shutil.copytree("before", "mirror")
         changes = itertools.count()
@@ -160,7 +162,7 @@ def test_wherever_a_pass_is_cut_the_mirror_stays_usable_and_the_next_completes_i
             publish()
         except StorageError:
             fault(None)
-            Errand(RunFolder.at("empty"), Address("mirror"), voice).catch_up(None)
+            MirrorRewind(RunFolder.at("empty"), Address("mirror"), reporter).catch_up(None)
             step = resumer.latest_checkpoint("empty").step
             assert toy.rows("empty")[:step] == max(toy.rows("run"), toy.rows("before"), key=len)[:step]
             assert step in (resumer.latest_checkpoint("before").step, toy.saved_steps("run")[-1])
@@ -175,7 +177,7 @@ def test_wherever_a_pass_is_cut_the_mirror_stays_usable_and_the_next_completes_i
 
 
 def test_large_curves_are_sent_as_they_grow_and_come_back_whole(url, fault, monkeypatch):
-    monkeypatch.setattr(curves, "WHOLE_BELOW", 1000)
+    monkeypatch.setattr(curves, "PIECES_FROM", 1000)
     line, path, sent = link.Link(Address(url)), Path("run/metrics.jsonl"), []
     write = line.write
     monkeypatch.setattr(line, "write", lambda name, chunks, size: (sent.append(size), write(name, chunks, size)))

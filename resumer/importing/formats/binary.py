@@ -1,5 +1,7 @@
 """Reading bytes that may be cut or garbled. Every length is checked against what is there before it is used."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,8 @@ from resumer.errors import CheckpointError
 
 MAX_RANK = 32
 MAX_NAME_LENGTH = 1024
+
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 def damaged(path: Path, reason: object) -> CheckpointError:
@@ -75,3 +79,60 @@ def plain_dtype(code: str) -> np.dtype | None:
     """The dtype for a code such as `<f4`. None for objects, text and records, which no tensor holds."""
     numbers = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
     return np.dtype(code) if code[:1] in "<>|=" and code[1:] in numbers else None
+
+
+class Message:
+    """One level of a protobuf message, read by field number without a schema. An absent field is zero or empty."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._fields: dict[int, list[int | memoryview]] = {}
+        cursor = Cursor(data)
+        while cursor.remaining:
+            field, wire_type = divmod(cursor.varint(), 8)
+            self._fields.setdefault(field, []).append(_read_value(cursor, wire_type))
+
+    def __contains__(self, field: int) -> bool:
+        return field in self._fields
+
+    def numbers(self, field: int) -> list[int]:
+        numbers = []
+        for value in self._fields.get(field, []):
+            if isinstance(value, int):
+                numbers.append(value)
+            else:
+                packed = Cursor(value)
+                while packed.remaining:
+                    numbers.append(packed.varint())
+        return numbers
+
+    def number(self, field: int) -> int:
+        return (self.numbers(field) or [0])[-1]
+
+    def texts(self, field: int) -> list[str]:
+        return [str(chunk, "utf-8") for chunk in self._chunks(field)]
+
+    def text(self, field: int) -> str:
+        return (self.texts(field) or [""])[-1]
+
+    def messages(self, field: int) -> list[Message]:
+        return [Message(chunk) for chunk in self._chunks(field)]
+
+    def message(self, field: int) -> Message:
+        return (self.messages(field) or [Message(b"")])[-1]
+
+    def _chunks(self, field: int) -> list[memoryview]:
+        values = self._fields.get(field, [])
+        chunks = [value for value in values if isinstance(value, memoryview)]
+        if len(chunks) != len(values):
+            raise ValueError("a description holds a number where text belongs")
+        return chunks
+
+
+def _read_value(cursor: Cursor, wire_type: int) -> int | memoryview:
+    if wire_type == _VARINT:
+        return cursor.varint()
+    if wire_type == _BYTES:
+        return cursor.take(cursor.varint())
+    if wire_type in (_FIXED32, _FIXED64):
+        return cursor.unsigned(4 if wire_type == _FIXED32 else 8)
+    raise ValueError("a description in it is garbled")

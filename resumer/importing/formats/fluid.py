@@ -1,22 +1,66 @@
 """What `save_persistables` and `save_inference_model` write: a file for each variable, or all in one without names."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from resumer.errors import CheckpointError
-from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.formats.binary import Cursor, byte_count, damaged, parsing, view_array
-from resumer.importing.formats.program import Program, read_program
-from resumer.importing.formats.protobuf import Message
+from resumer.importing.foreign import ForeignCheckpoint, Use
+from resumer.importing.formats.binary import Cursor, Message, byte_count, damaged, parsing, view_array
 from resumer.importing.matching.inventory import parameters_among
 from resumer.importing.matching.record_order import Variable, name_records
 
 _DTYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1", 22: "<u2"}
 _DESC_DTYPE, _DESC_DIMS = 1, 2
 _STATISTICS_PORTS = ("Mean", "Variance")
+
+# Field numbers of ProgramDesc and the messages inside it.
+_BLOCKS = 1
+_BLOCK_VARS, _BLOCK_OPS = 3, 4
+_VAR_NAME, _VAR_TYPE, _VAR_PERSISTABLE = 1, 2, 3
+_TYPE_KIND, _TYPE_DENSE = 1, 3
+_DENSE_TENSOR, _TENSOR_DIMS = 1, 2
+_OP_INPUTS, _OP_TYPE = 1, 3
+_INPUT_PORT, _INPUT_NAMES = 1, 2
+
+_KIND_DENSE = 7
+
+
+@dataclass(frozen=True)
+class Program:
+    """A serialised static program (`__model__`, `.pdmodel`): which variables were stored, and what for."""
+
+    path: Path
+    shapes: dict[str, tuple[int, ...]]
+    uses: tuple[Use, ...]
+
+
+def read_program(path: Path) -> Program:
+    """The stored variables of a program, and their uses in the order of the network."""
+    with parsing(path):
+        blocks = Message(path.read_bytes()).messages(_BLOCKS)
+        shapes = {
+            var.text(_VAR_NAME): _shape(var)
+            for block in blocks
+            for var in block.messages(_BLOCK_VARS)
+            if var.number(_VAR_PERSISTABLE) and var.message(_VAR_TYPE).number(_TYPE_KIND) == _KIND_DENSE
+        }
+        if not shapes:
+            raise ValueError("the program has no stored variables")
+        uses = [use for block in blocks for op in block.messages(_BLOCK_OPS) for use in _uses(op)]
+    return Program(path, shapes, tuple(use for use in uses if use.name in shapes))
+
+
+def _shape(var: Message) -> tuple[int, ...]:
+    return tuple(var.message(_VAR_TYPE).message(_TYPE_DENSE).message(_DENSE_TENSOR).numbers(_TENSOR_DIMS))
+
+
+def _uses(op: Message) -> list[Use]:
+    kind = op.text(_OP_TYPE)
+    ports = [(port.text(_INPUT_PORT), port.texts(_INPUT_NAMES)) for port in op.messages(_OP_INPUTS)]
+    return [Use(kind, port, name) for port, names in ports for name in names]
 
 
 def read_fluid(files: Sequence[Path], program_files: Sequence[Path]) -> list[ForeignCheckpoint]:
@@ -100,7 +144,7 @@ def _checkpoint(path: Path, form: str, tensors: dict[str, np.ndarray]) -> Foreig
     return ForeignCheckpoint(path, form, tensors, bfloat16=halves)
 
 
-def _is_part_of(part: ForeignCheckpoint, whole: ForeignCheckpoint) -> bool:
-    return part.tensors.keys() < whole.tensors.keys() and all(
-        np.array_equal(array, whole.tensors[name]) for name, array in part.tensors.items()
+def _is_part_of(part: ForeignCheckpoint, larger: ForeignCheckpoint) -> bool:
+    return part.tensors.keys() < larger.tensors.keys() and all(
+        np.array_equal(array, larger.tensors[name]) for name, array in part.tensors.items()
     )

@@ -10,8 +10,7 @@ import numpy as np
 
 from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.formats.binary import MAX_NAME_LENGTH, Cursor, parsing, view_array
-from resumer.importing.formats.protobuf import Message
+from resumer.importing.formats.binary import MAX_NAME_LENGTH, Cursor, Message, parsing, view_array
 
 BUNDLE_FILE = re.compile(r"(?P<prefix>.+)\.(index|meta|data-\d{5}-of-\d{5})")
 

@@ -14,10 +14,10 @@ from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching import refusals, report
 from resumer.importing.matching.conversion import HALF_DTYPES, cast, misfit, oriented, saved_dtype
 from resumer.importing.matching.inventory import MASTER, take_inventory
+from resumer.importing.matching.layers import Target
 from resumer.importing.matching.pairing import pair
 from resumer.importing.matching.request import Request
 from resumer.importing.matching.slots import carry_slots
-from resumer.importing.matching.target import Target
 
 __all__ = ["Target", "Transfer", "match"]
 

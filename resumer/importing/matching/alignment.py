@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.conversion import oriented
-from resumer.importing.matching.layers import LOOSE, ModelLayer, SavedLayer, model_layers, saved_layers
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import LOOSE, ModelLayer, SavedLayer, Target, model_layers, saved_layers
 
 Reading = dict[str, str]
 """The saved tensor for each of some of the model's names."""

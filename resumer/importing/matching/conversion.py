@@ -3,7 +3,7 @@
 import numpy as np
 
 from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target
 
 HALF_DTYPES = ("float16", "bfloat16")
 

@@ -10,7 +10,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from resumer.importing.foreign import Use
-from resumer.importing.matching.target import Target
 from resumer.wording import natural_order
 
 PADDLE_ROLE = re.compile(r"[wb]_\d+")
@@ -34,6 +33,27 @@ _TENSORFLOW_ROLES = {
 }
 _PORT_ROLES = {"Filter": "w_0", "W": "w_0", "Y": "w_0", "Scale": "w_0", "Bias": "b_0", "Mean": "w_1", "Variance": "w_2"}
 _PROGRAM_FAMILIES = {*_SYNONYMS, "conv3d", "conv2dtranspose", "groupnorm"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """One entry of the model's state dict."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    """NumPy's name for it, or "bfloat16"."""
+    kinds: tuple[str, ...]
+    """The class of the layer that owns it, and that class's bases."""
+    trainable: bool
+    """False for statistics and buffers. A frozen weight is trainable."""
+    alias_of: str | None = None
+    """The first name of a tied weight, if this is a further one."""
+
+    @property
+    def layer(self) -> str:
+        """The structural name of the layer that owns it."""
+        return self.name.rpartition(".")[0]
 
 
 @dataclass(frozen=True, eq=False)

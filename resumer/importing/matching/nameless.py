@@ -7,9 +7,8 @@ from itertools import product
 
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.alignment import Reading
-from resumer.importing.matching.layers import ModelLayer, model_layers
+from resumer.importing.matching.layers import ModelLayer, Target, model_layers
 from resumer.importing.matching.record_order import Variable, name_records, possible_builds
-from resumer.importing.matching.target import Target
 
 _PREFIXES = {
     "batchnorm": "batch_norm",

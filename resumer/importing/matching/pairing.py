@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching import refusals
 from resumer.importing.matching.alignment import Reading, readings_by_family
-from resumer.importing.matching.inventory import take_inventory
+from resumer.importing.matching.inventory import take_inventory, with_step
 from resumer.importing.matching.layers import PADDLE_ROLE, is_generated
 from resumer.importing.matching.nameless import namings
-from resumer.importing.matching.progress import with_step
 from resumer.importing.matching.request import Request
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resumer.importing.matching.progress import DECAY_COUNTER
+from resumer.importing.matching.inventory import DECAY_COUNTER
 
 _LAYOUTS = (
     (),

@@ -1,15 +1,16 @@
 """What to tell someone whose file and model do not pair up, and which option would settle it."""
 
 import glob
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.alignment import Reading
 from resumer.importing.matching.conversion import misfit
+from resumer.importing.matching.inventory import take_inventory
+from resumer.importing.matching.layers import Target
 from resumer.importing.matching.request import Request
-from resumer.importing.matching.suggestion import suggest_renames
-from resumer.importing.matching.target import Target
 from resumer.wording import counted, listing, table
 
 _MAX_OPTIONS = 4
@@ -62,7 +63,7 @@ def unfitting(
     guess: dict[str, str] = {}
     if missing and unused:
         lines.append(f"Unused in the file: {listing(unused)}")
-        if guess := suggest_renames(source, missing, unused):
+        if guess := _suggest_renames(source, missing, unused):
             hint = request.rename_hint(guess)
             lines.append(f"If these are the same layers under other names:  {hint}")
     if len(rows) + len(request.skipped()) < len(request.targets):
@@ -85,3 +86,54 @@ def _telling_pins(reading: Reading, readings: Sequence[Reading]) -> dict[str, st
 def _span(source: ForeignCheckpoint, reading: Reading) -> str:
     first, *rest = (source.generated_name(name) for name in reading.values())
     return f"{first} to {rest[-1]}" if rest else first
+
+
+def _suggest_renames(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> dict[str, str]:
+    """Patterns that would fill `missing` from `unused`, perhaps none. They are printed, never applied."""
+    weights = take_inventory(source).weights
+    names = {target.name for target in missing}
+    for (old, new), count in _prefix_changes(names, unused).most_common(1):
+        # The change must not carry off tensors that have found their place.
+        if 2 * count > len(names) and {name for name in weights if name.startswith(old)} <= set(unused):
+            return {f"{glob.escape(old)}*": f"{new}*"}
+    return _as_patterns(_pairs_by_shape(source, missing, unused), weights)
+
+
+def _prefix_changes(names: set[str], unused: list[str]) -> Counter[tuple[str, str]]:
+    """How many names each added or dropped prefix would bring together."""
+    saved = set(unused)
+    changes = Counter((prefix, "") for name in unused for prefix, rest in _splits(name) if rest in names)
+    return changes + Counter(("", prefix) for name in sorted(names) for prefix, rest in _splits(name) if rest in saved)
+
+
+def _pairs_by_shape(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for target in missing:
+        fitting = [name for name in unused if name not in pairs and not misfit(source, name, target)]
+        alike = [name for name in fitting if name.rpartition(".")[2] == target.name.rpartition(".")[2]]
+        # Names of another style may have been sorted, so their order is no evidence.
+        if alike or len(fitting) == 1:
+            pairs[(alike or fitting)[0]] = target.name
+    return pairs
+
+
+def _as_patterns(pairs: dict[str, str], weights: list[str]) -> dict[str, str]:
+    """`pairs` by the widest patterns that move nothing else."""
+    patterns, covered = {}, set()
+    for saved, name in pairs.items():
+        if saved in covered:
+            continue
+        for old, rest in _splits(saved):
+            new = name.removesuffix(rest)
+            moved = [other for other in weights if other.startswith(old)]
+            if all(pairs.get(other) == new + other.removeprefix(old) for other in moved):
+                patterns[f"{glob.escape(old)}*"] = f"{new}*"
+                covered.update(moved)
+                break
+        else:
+            patterns[glob.escape(saved)] = name
+    return patterns
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    return [(name[: index + 1], name[index + 1 :]) for index, letter in enumerate(name) if letter in "./"]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.conversion import is_transposed, saved_dtype
 from resumer.importing.matching.inventory import Inventory
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target
 from resumer.wording import counted, listing, table
 
 _MAX_LAYERS = 30

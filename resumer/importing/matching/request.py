@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from resumer.errors import CheckpointError
-from resumer.importing.matching.layers import model_layers, split_role
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target, model_layers, split_role
 from resumer.wording import listing, override
 
 

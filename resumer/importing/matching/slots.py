@@ -8,7 +8,7 @@ from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.conversion import HALF_DTYPES, cast, oriented, saved_dtype
 from resumer.importing.matching.inventory import MASTER, OPTIONAL_SLOTS, SLOTS_OF_OPTIMIZER, Inventory
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target
 from resumer.wording import listing, table
 
 _WEIGHTS_ONLY = "Load the weights alone:  -o init.state=weights"

@@ -198,7 +198,7 @@ def _samples(runs: Sequence[_Run], metrics: Sequence[str]) -> list[Line2D]:
     """What each kind of line means."""
     style = runs[0].style if len(runs) == 1 else _Style()
     splits = {split for run in runs for metric in metrics for split in run.logged.curves.get(metric, ())}
-    looks = {"train": {"label": "training"}, "validation": {"label": "validation", "marker": "o"}}
+    looks: dict[str, Any] = {"train": {"label": "training"}, "validation": {"label": "validation", "marker": "o"}}
     samples = [Line2D([], [], **looks[split], **style.curve(split)) for split in SPLITS if split in splits]
     if any(run.logged.resumes for run in runs):
         samples.append(Line2D([], [], color=_GREY, lw=0.8, linestyle=_DASHES["resumed"], label="resumed"))

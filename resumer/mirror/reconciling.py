@@ -7,11 +7,11 @@ from pathlib import Path
 from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import ConfigError
-from resumer.mirror.survey import Survey
+from resumer.mirror.survey import MirrorState
 from resumer.runfolder.folder import RunFolder, RunRecord
 
 
-def owed_note(folder: RunFolder) -> Path:
+def pending_rewind_file(folder: RunFolder) -> Path:
     """A file that is there from a `resumer rewind` until the mirror has heard of it."""
     return folder.path / "mirror-owed-a-rewind"
 
@@ -29,10 +29,10 @@ def local_manifests(folder: RunFolder) -> dict[int, Manifest | None]:
     return {step: read(step, path) for step, path in folder.steps().items()}
 
 
-def check_same_run(ours: RunRecord, survey: Survey, mirror: str) -> None:
-    if survey.record and survey.record.run_id != ours.run_id:
+def check_same_run(ours: RunRecord, found: MirrorState, mirror: str) -> None:
+    if found.record and found.record.run_id != ours.run_id:
         raise ConfigError(
-            f"the mirror {mirror} belongs to another run ({survey.record.run_id[:8]}; this is {ours.run_id[:8]}).\n"
+            f"the mirror {mirror} belongs to another run ({found.record.run_id[:8]}; this is {ours.run_id[:8]}).\n"
             "Give this run a checkpoint.mirror of its own, or continue that one in an empty run_dir."
         )
 
@@ -43,12 +43,12 @@ def belongs(manifest: Manifest | None, record: RunRecord) -> bool:
     )
 
 
-def rewound_elsewhere(ours: RunRecord, survey: Survey) -> bool:
+def rewound_elsewhere(ours: RunRecord, found: MirrorState) -> bool:
     """Whether the mirror knows of a rewind that the run folder does not."""
-    theirs = survey.record
+    theirs = found.record
     if theirs is None or theirs.rewinds != ours.rewinds:
         return theirs is not None and theirs.rewinds > ours.rewinds
-    return bool(ours.rewinds) and survey.record_is_stored and _target(theirs) != _target(ours)
+    return bool(ours.rewinds) and found.record_is_stored and _target(theirs) != _target(ours)
 
 
 def _target(record: RunRecord) -> tuple[int, int] | None:
@@ -62,19 +62,19 @@ def last_shared(local: Mapping[int, Manifest | None], ours: RunRecord, theirs: R
     return max((step for step, manifest in local.items() if belongs(manifest, strict)), default=None)
 
 
-def merged(ours: RunRecord, survey: Survey) -> RunRecord:
+def merged(ours: RunRecord, found: MirrorState) -> RunRecord:
     """The run folder's record, widened to the checkpoints that only the mirror has.
 
     A rewind names those that it left in the run folder. All that led up to one of them stands too.
     """
-    theirs = survey.record
+    theirs = found.record
     if theirs is None:
         return ours
     if theirs.rewinds == ours.rewinds:
         further = set(theirs.standing)
     else:
         shared = [step for step, count in ours.standing if count <= theirs.rewinds and theirs.admits(step, count)]
-        earlier = (copy.manifest for step, copy in survey.checkpoints.items() if step < max(shared, default=0))
+        earlier = (copy.manifest for step, copy in found.checkpoints.items() if step < max(shared, default=0))
         further = {(m.progress.step, m.rewinds) for m in earlier if m and belongs(m, theirs)}
     return replace(ours, standing=tuple(sorted({*ours.standing, *further})))
 
