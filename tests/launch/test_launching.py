@@ -17,8 +17,8 @@ from resumer.runfolder.folder import RunFolder
 PREAMBLE = """
 import os, signal, sys, time
 from pathlib import Path
-from resumer.cli.launching import child
-from resumer.cli.launching.status import ChildStatus
+from resumer.launch import child
+from resumer.launch.status import ChildStatus
 status = ChildStatus.take_from_environment()
 with open(f"starts-{status.rank}", "a") as file:
     file.write("x")
