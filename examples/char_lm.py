@@ -13,7 +13,7 @@ import resumer
 
 
 class TextStream(io.IterableDataset):
-    """Windows of a file's bytes, in order. Its whole state is how far it has read."""
+    """Windows of a file's bytes, in order. Its only state is how far it has read."""
 
     def __init__(self, path, window):
         self.path, self.window, self.offset = path, window, 0

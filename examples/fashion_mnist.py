@@ -35,7 +35,7 @@ class IdxImages(io.Dataset):
         return len(self.labels)
 
     def __getitems__(self, indices):
-        """A whole batch at once, which spares a Python call per sample."""
+        """All of a batch at once, which spares a Python call per sample."""
         images = self.images[indices, None].astype("float32") / 255
         if self.flip:
             flipped = np.random.rand(len(indices)) < 0.5

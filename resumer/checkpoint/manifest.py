@@ -104,7 +104,7 @@ def section_and_rank(name: str) -> tuple[str, int]:
 
 
 def encode(manifest: Manifest) -> bytes:
-    """One key a line. The checksum is that of the whole file with its own digits set to zero."""
+    """One key a line. The checksum is that of the complete file with its own digits set to zero."""
     body = ",\n".join(f'  "{key}": {records.encode(v).decode()}' for key, v in records.fields_of(manifest).items())
     unsealed = f'{{\n  "format": {FORMAT},\n  {_UNSEALED.decode()},\n{body}\n}}\n'.encode()
     return unsealed.replace(_UNSEALED, f'"checksum": "{xxhash.xxh3_64_hexdigest(unsealed)}"'.encode(), 1)

@@ -10,10 +10,10 @@ import numpy as np
 from resumer.checkpoint import threads
 from resumer.checkpoint.tensor_file import TensorFile
 
-PAGE = 4096  # direct I/O wants whole, aligned pages
+PAGE = 4096  # direct I/O wants complete, aligned pages
 
 
-def whole_pages(size: int) -> int:
+def page_aligned(size: int) -> int:
     return -(-size // PAGE) * PAGE
 
 
@@ -25,13 +25,13 @@ class SnapshotBuffer:
 
     def capture(self, files: Mapping[str, TensorFile]) -> dict[str, TensorFile]:
         """The same files, each as one image in the buffer. The copy is complete when this returns."""
-        needed = sum(whole_pages(file.size) for file in files.values())
+        needed = sum(page_aligned(file.size) for file in files.values())
         if needed > len(self._memory):
             self._memory = np.empty(0, np.uint8)  # free the old before taking the new
             self._memory = _allocate(needed + needed // 64)
         captured, jobs, start = {}, [], 0
         for name, file in files.items():
-            image = self._memory[start : start + whole_pages(file.size)]
+            image = self._memory[start : start + page_aligned(file.size)]
             start += len(image)
             image[: len(file.header)] = np.frombuffer(file.header, np.uint8)
             for key, blob in file.blobs.items():

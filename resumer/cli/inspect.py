@@ -36,7 +36,10 @@ def command(path: Path, at: str | None, as_json: bool) -> None:
 
 def _lines(found: Contents) -> list[str]:
     facts = [("Checkpoint", layout.short_path(found.path)), ("Format", found.format)]
-    facts += _facts(found, found.stored.manifest) if found.stored else [("Step", str(found.step))] * bool(found.step)
+    if found.stored:
+        facts += _facts(found, found.stored.manifest)
+    elif found.step:
+        facts.append(("Step", str(found.step)))
     facts += [("Note", note) for note in found.notes]
     settings = _by_section(found.stored.manifest.settings) if found.stored else []
     state = [(key, text if len(text) <= 100 else text[:97] + "...") for key, text in found.user_state().items()]
@@ -58,7 +61,8 @@ def _amount(found: Contents) -> str:
 def _facts(found: Contents, manifest: Manifest) -> list[tuple[str, str]]:
     progress, best, weights = manifest.progress, manifest.progress.scores.best, found.weights().forms
     facts = {
-        "Step": f"{progress.step}, after {counted(progress.epoch, 'epoch')}" + "; finished" * progress.finished,
+        "Step": f"{progress.step}, after {counted(progress.epoch, 'epoch')}"
+        + ("; finished" if progress.finished else ""),
         "Saved": layout.moment(manifest.created),
         "Environment": ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
         "Model": f"{sum(form.values for form in weights.values()):,} values in {counted(len(weights), 'tensor')}",

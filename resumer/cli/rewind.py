@@ -70,7 +70,8 @@ def _rewind(folder: RunFolder, target: StoredCheckpoint | None, remote: MirrorRe
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
     if moved := sorted(found for path in aside.iterdir() if (found := step_of(path.name)) is not None):
         last = shlex.quote(folder.show(aside / checkpoint_name(moved[-1])))
-        click.echo(f"Set aside:  step{'s' * (len(moved) > 1)} {', '.join(map(str, moved))}, in {folder.show(aside)}")
+        noun = "steps" if len(moved) > 1 else "step"
+        click.echo(f"Set aside:  {noun} {', '.join(map(str, moved))}, in {folder.show(aside)}")
         click.echo(f"Undo:       resumer rewind {shlex.quote(folder.shown)} --to {last}")
 
 

@@ -20,7 +20,7 @@ from resumer.wording import counted
 _COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green", "crashed": "red", "failed": "red"}
 _VERBS = {"start": "started", "edit": "edited", "rewind": "rewound", "passed-over": "passed over"}
 _SHOWN = 20
-_QUIET = 30.0  # seconds without a heartbeat that are worth a word
+_QUIET = 30.0  # seconds without a heartbeat that are worth reporting
 
 
 @click.command("status")
@@ -53,9 +53,9 @@ def _summary(folder: RunFolder, view: Overview) -> list[str]:
     if total and view.step <= total:
         progress += f" of {total} ({100 * view.step // total}%)"
     if view.state != "running" and view.checkpoints and not any(found.manifest for found in view.checkpoints):
-        progress = "no checkpoint is whole, so a start would be refused"
+        progress = "every checkpoint is damaged, so a start would be refused"
     elif view.state in ("stopped", "crashed"):
-        progress = f"continues from {progress}" if view.checkpoints else "no checkpoint, so it would start afresh"
+        progress = f"continues from {progress}" if view.checkpoints else "no checkpoint, so it would start over"
     rows = [("Run", folder.shown), ("State", click.style(view.state, _COLOURS[view.state], bold=True))]
     if holder:
         quiet = time.time() - holder.time
@@ -73,7 +73,8 @@ def _summary(folder: RunFolder, view: Overview) -> list[str]:
 
 def _table(rows: list[tuple[str, ...]], right: set[int], show_all: bool) -> list[str]:
     hidden = 0 if show_all else max(len(rows) - _SHOWN, 0)
-    return [f"  ({hidden} earlier; --all lists them)"] * bool(hidden) + layout.columns(rows[hidden:], right)
+    lines = layout.columns(rows[hidden:], right)
+    return [f"  ({hidden} earlier; --all lists them)", *lines] if hidden else lines
 
 
 def _checkpoint_row(found: Finding, view: Overview) -> tuple[str, ...]:

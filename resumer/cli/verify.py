@@ -31,9 +31,11 @@ def command(path: Path, as_json: bool) -> None:
         findings, show = [locating.examine(step_of(checkpoint.name) if in_a_run else None, checkpoint, True)], str
     elif folder := locating.run_folder(path):
         findings, show = locating.examine_run(folder, checksums=True), folder.show
+    elif path.exists():
+        advice = "To see whether another tool's checkpoint can be read, use resumer inspect."
+        raise CheckpointError(f"{locating.absent(path)}\n{advice}")
     else:
-        advice = "\nTo see whether another tool's checkpoint can be read, use resumer inspect." * path.exists()
-        raise CheckpointError(f"{locating.absent(path)}{advice}")
+        raise locating.absent(path)
     if not findings:
         raise CheckpointError(f"{path} has no checkpoint to verify")
     damaged = sum(finding.manifest is None for finding in findings)

@@ -149,7 +149,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
 
 
 def parse(text: str, name: str) -> Document:
-    """Read YAML text. `name` stands for it in messages."""
+    """Read YAML text. Messages call it `name`."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{name}: larger than the {MAX_BYTES // 1024} KiB that a config may have")
     document = Document(name)

@@ -43,7 +43,7 @@ class Interval:
         unit, factor = _UNITS[found[2]]
         amount = float(found[1]) * factor
         if unit != "seconds" and not amount.is_integer():
-            raise ValueError(f"{value!r} is not a whole number of {unit}")
+            raise ValueError(f"{value!r}: the number of {unit} must be an integer")
         return cls(amount if unit == "seconds" else int(amount), unit)
 
     def due(self, before: Moment, now: Moment) -> bool:

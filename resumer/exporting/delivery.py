@@ -1,4 +1,4 @@
-"""Puts what a command makes for the user in its place, whole or not at all."""
+"""Puts what a command makes for the user in its place, completely or not at all."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from resumer.runfolder import locating
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A stand-in for `out` in a scratch folder. If the block succeeds, all files there move beside `out`."""
+    """Gives `out`'s name in a scratch folder. If the block succeeds, all files there move beside `out`."""
     if locating.checkpoint_folder(out.absolute().parent):
         raise ConfigError(f"{out} lies inside a checkpoint, which must stay as it is; choose another --out")
     with disk.reporting(f"write {out}"):

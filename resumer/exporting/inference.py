@@ -91,8 +91,10 @@ def _predicted(prefix: Path, specs: Sequence[InputSpec], tensors: Sequence[paddl
 def _gap(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], repeats: bool, inputs: str) -> float:
     if _shapes(expected) != _shapes(found):
         raise _refusal(f"on {inputs}, the saved model gives {_shapes(found)} and the live one {_shapes(expected)}")
+    if not repeats:
+        return 0.0
     largest = 0.0
-    for live, saved in zip(expected, found, strict=True) if repeats else ():
+    for live, saved in zip(expected, found, strict=True):
         finite, live, saved = np.isfinite(live), live.astype(np.float64), saved.astype(np.float64)
         gap = float(np.abs(live[finite] - saved[finite]).max(initial=0))
         allowed = _TOLERANCE * np.abs(live[finite]).max(initial=1e-3)

@@ -27,7 +27,8 @@ def weights(checkpoint: Contents, averaged: bool, part: str | None) -> Contents:
     forms = {name.removeprefix(prefix): form for name, form in saved.forms.items() if name.startswith(prefix)}
     if not forms:
         parts = dict.fromkeys(name.partition(".")[0] for name in saved.forms if "." in name)
-        raise ConfigError(f"--model {part}: the checkpoint has no such part" + f", only {listing(parts)}" * bool(parts))
+        only = f", only {listing(parts)}" if parts else ""
+        raise ConfigError(f"--model {part}: the checkpoint has no such part{only}")
 
     def read(name: str) -> np.ndarray:
         if averaged and (average := f"ema/{prefix}{name}") in checkpoint.forms:

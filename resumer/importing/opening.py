@@ -52,7 +52,7 @@ def read_foreign(path: Path) -> ForeignCheckpoint:
 
 
 def latest_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:
-    """The newest whole checkpoint of a run folder, or None if it has none. A named checkpoint gives itself."""
+    """The newest undamaged checkpoint of a run folder, or None if it has none. A named checkpoint gives itself."""
     path = Path(path).expanduser()
     if locating.checkpoint_folder(path) or _names_a_step(path):
         return public(locating.locate(path))
@@ -76,9 +76,10 @@ def as_foreign(stored: StoredCheckpoint, with_slots: bool) -> ForeignCheckpoint:
     weights = {name.removeprefix("model/"): at for name, at in stored.index.items() if name.startswith("model/")}
     weights = {name: at for name, at in weights.items() if f"model/{name}" not in stored.manifest.loose}
     slots: dict[str, dict[str, np.ndarray]] = {}
-    for name, at in stored.index.items() if with_slots else ():
-        section, *owner, slot = name.split("/")
-        if section == "optimizer":
-            slots.setdefault(owner[-1], {})[slot] = stored.array(at)
+    if with_slots:
+        for name, at in stored.index.items():
+            section, *owner, slot = name.split("/")
+            if section == "optimizer":
+                slots.setdefault(owner[-1], {})[slot] = stored.array(at)
     bfloat16 = frozenset(name for name, at in weights.items() if at.entry.dtype == "bfloat16")
     return ForeignCheckpoint.structural(stored.path, stored.arrays(weights), slots, stored.step, bfloat16)

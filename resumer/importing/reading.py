@@ -56,7 +56,7 @@ Readers = dict[Path, Callable[[], ForeignCheckpoint]]
 
 
 def read_foreign(path: Path) -> ForeignCheckpoint:
-    """Read the checkpoint that a folder, a prefix without suffix, or any one of its files stands for."""
+    """Read a checkpoint, named by its folder, by a prefix without suffix, or by any one of its files."""
     path = Path(path)
     try:
         found = _choose(path, _find(path))

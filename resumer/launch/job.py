@@ -57,7 +57,7 @@ class Job:
         first = min(ended, key=_blame)
         code, who = first.returncode or 0, self._name(first)
         if code < 0:
-            hint = ", perhaps for want of memory" * (-code == signal.SIGKILL)
+            hint = ", perhaps because memory ran out" if -code == signal.SIGKILL else ""
             return Ending(128 - code, f"{who} was killed by {_signal_name(-code)}{hint}", first.last_words, False)
         if code == 0 and len(ended) < len(self.children):
             return Ending(1, f"{who} left before the others", explained=False)

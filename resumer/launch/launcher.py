@@ -1,4 +1,4 @@
-"""Starts a job, watches it, and starts it again until it has ended for good."""
+"""Starts a job, watches it, and starts it again after a failure."""
 
 import math
 import os
@@ -51,7 +51,7 @@ class Signals:
         return self.received.count(signal.SIGINT) > 1
 
     def pass_on(self) -> None:
-        """Not done in the handler, which may run while only some of the children exist. One a call, lest two merge."""
+        """Not done in the handler, which may run before all children exist. One a call, or two may merge."""
         if self._passed_on < len(self.received):
             for child in self.children:
                 child.send(self.received[self._passed_on])
@@ -84,7 +84,7 @@ class Launcher:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._folder, self._signals = launch, launch.folder, Signals()
         self._failures = policy.Failures()
-        # A restarted child counts its time limit anew, but the queue's limit does not move.
+        # A restarted child counts its time limit from zero, but the queue's limit does not move.
         self._out_of_time_at = time.monotonic() + (launch.time_limit.amount if launch.time_limit else math.inf)
 
     def run(self) -> int:
@@ -173,7 +173,7 @@ class Launcher:
 
     def _tell(self, text: str) -> None:
         """On stderr, and in train.log if the run has come far enough to have one."""
-        wipe_bar = "\r\x1b[K" * (sys.stdout.isatty() and sys.stderr.isatty())
+        wipe_bar = "\r\x1b[K" if sys.stdout.isatty() and sys.stderr.isatty() else ""
         emit(wipe_bar + text, sys.stderr)
         with suppress(OSError), closing(Console(speaks=True)) as console:
             if (log := self._folder.path / "train.log").exists():

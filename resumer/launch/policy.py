@@ -9,6 +9,7 @@ from resumer.config.intervals import Interval
 from resumer.launch.child_status import Phase
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
+from resumer.wording import counted
 
 STOPPED = 75
 RESTARTS_FOR_HANGS = 3  # if --hang-timeout comes without --restarts
@@ -43,7 +44,7 @@ class Failures:
 
     def reason_to_give_up(self, restarts: int) -> str | None:
         if self.count > restarts:
-            return f"giving up after {restarts} restart{'s' * (restarts != 1)}"
+            return f"giving up after {counted(restarts, 'restart')}"
         if self.fruitless >= MAX_FRUITLESS:
             return f"giving up after {self.fruitless} failures in a row without a newer checkpoint"
         return None
@@ -79,4 +80,4 @@ class Watchdog:
         limit = self._timeout if phase == "training" or self._timeout.amount > QUIET_PHASES.amount else QUIET_PHASES
         if self._silence <= limit.amount + _BEAT:
             return None
-        return f"no progress for {limit}" + f" while {phase}" * (phase != "training")
+        return f"no progress for {limit}" if phase == "training" else f"no progress for {limit} while {phase}"

@@ -26,7 +26,7 @@ class Process:
         self.status = status
         self.ended_at: float | None = None
         self._withheld = b""
-        with signals_held():  # until the child has handlers; these threads leave signals to the main one for good
+        with signals_held():  # until the child has handlers; these threads always leave signals to the main one
             self._popen = subprocess.Popen(
                 command,
                 env={**os.environ, **environment, **status.as_environment()},
@@ -94,7 +94,7 @@ class Process:
         workers: list[int] = []
         with suppress(OSError):  # only Linux tells
             workers += map(int, Path(f"/proc/{self._popen.pid}/task/{self._popen.pid}/children").read_text().split())
-        stacks = {f"process {self._popen.pid}": self._dump(self._popen.pid, _DUMP_WAIT) or "(no stacks to be had)"}
+        stacks = {f"process {self._popen.pid}": self._dump(self._popen.pid, _DUMP_WAIT) or "(no stacks are available)"}
         return stacks | {f"worker {pid}": text for pid in workers if (text := self._dump(pid, _DUMP_WAIT / 4))}
 
     def _dump(self, pid: int, patience: float) -> str:

@@ -1,6 +1,6 @@
 """Curve files on a mirror.
 
-An object store cannot append. So a small file is sent whole, and a large one as the pieces by which it grew, until
+An object store cannot append. So a small file is sent in full, and a large one as the pieces by which it grew, until
 they outweigh it: a run sends a few times its curves' size in all, however often it saves.
 """
 
@@ -83,11 +83,13 @@ def _send_one(link: Link, files: Mapping[str, int], name: str, file: BinaryIO, s
         link.write(_piece(name, length), _stretch(file, length, size), size - length)
         return
     # Pieces of other contents must never follow the new file, and those of the same must last until it is there.
-    for piece in () if is_prefix else pieces:
-        link.remove(piece)
+    if not is_prefix:
+        for piece in pieces:
+            link.remove(piece)
     link.write(name, _stretch(file, 0, size), size)
-    for piece in pieces if is_prefix else ():
-        link.remove(piece)
+    if is_prefix:
+        for piece in pieces:
+            link.remove(piece)
 
 
 def _ends_alike(link: Link, part: str, size: int, file: BinaryIO, end: int) -> bool:

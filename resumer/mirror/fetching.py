@@ -100,7 +100,7 @@ class Fetch:
         return bool(ours and theirs and reconciling.supersedes(theirs, ours))
 
     def _stage_spare(self, step: int) -> bool:
-        """Whether the local checkpoint is damaged, and a whole copy now waits to take its place."""
+        """Whether the local checkpoint is damaged, and an undamaged copy now waits to take its place."""
         damage = _damage(step, self._folder.checkpoint(step)) if step in self._copies else None
         if damage and self._stage_undamaged(step):
             self._damaged_here[step] = damage
@@ -134,7 +134,7 @@ class Fetch:
         return path
 
     def _staging(self, step: int, number: int) -> Path:
-        """Named like a save in the making, so that whoever next holds the lock clears it away."""
+        """Named like an unfinished save, so that whoever next holds the lock clears it away."""
         path = self._folder.checkpoints / f".{checkpoint_name(step)}.partial-{number}"
         disk.make_folder(path)
         return path

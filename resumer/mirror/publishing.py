@@ -1,4 +1,4 @@
-"""Brings a mirror up to a run folder. A pass may be cut at any point: the next takes stock and does the rest."""
+"""Brings a mirror up to a run folder. A pass may be cut at any point: the next one does what is left."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -55,9 +55,10 @@ class Publisher:
             marks, (rewinds, sent) = newest.curves if newest else {}, self._sent_curves
             curves.send(self._link, found.curves, self._folder.path, marks, sent if rewinds == record.rewinds else {})
             self._sent_curves = record.rewinds, marks
-        for step, is_essential in self._missing(own, newest) if newest else ():
-            if is_essential or not is_outdated():
-                self._send(own[step])
+        if newest:
+            for step, is_essential in self._missing(own, newest):
+                if is_essential or not is_outdated():
+                    self._send(own[step])
         self._prune()
 
     def _agree(self, ours: RunRecord, found: MirrorState) -> RunRecord:
@@ -89,7 +90,8 @@ class Publisher:
         for copy in leaving:
             self._move(copy, f"{aside}/{checkpoint_name(copy.step)}")
         steps = ", ".join(str(copy.step) for copy in leaving)
-        self._reporter.say(f"set aside on the mirror: step{'s' * (len(leaving) > 1)} {steps}, in {aside}")
+        noun = "steps" if len(leaving) > 1 else "step"
+        self._reporter.say(f"set aside on the mirror: {noun} {steps}, in {aside}")
 
     def _missing(self, own: dict[int, Manifest], newest: Manifest) -> list[tuple[int, bool]]:
         """The steps to send, the newest first, each with whether it is kept for more than being recent."""

@@ -1,4 +1,4 @@
-"""Whose account of the run holds, the run folder's or the mirror's, and which checkpoints belong to it."""
+"""Which record of the run is current, the run folder's or the mirror's, and which checkpoints belong to it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -65,7 +65,7 @@ def last_shared(local: Mapping[int, Manifest | None], ours: RunRecord, theirs: R
 def merged(ours: RunRecord, found: MirrorState) -> RunRecord:
     """The run folder's record, widened to the checkpoints that only the mirror has.
 
-    A rewind names those that it left in the run folder. All that led up to one of them stands too.
+    A rewind names those that it left in the run folder. All that led up to one of them is kept too.
     """
     theirs = found.record
     if theirs is None:

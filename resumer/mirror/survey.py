@@ -1,4 +1,4 @@
-"""What a mirror holds just now. Taking stock only reads."""
+"""What a mirror holds just now. Nothing here writes to it."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def place_of(step: int) -> str:
 
 
 def replaced_place_of(step: int) -> str:
-    """As in a run folder: where the old copy of a step that is saved twice counts until the new one is whole."""
+    """As in a run folder: where the old copy of a step that is saved twice counts until the new one is complete."""
     return f"checkpoints/.{checkpoint_name(step)}.replaced"
 
 

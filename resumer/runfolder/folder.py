@@ -80,7 +80,7 @@ class RunFolder:
         return str(Path(self.shown) / path.relative_to(self.path)) if path.is_relative_to(self.path) else str(path)
 
     def steps(self) -> dict[int, Path]:
-        """The run's checkpoints by rising step, as they stand once an interrupted save or rewind is dealt with."""
+        """The run's checkpoints by rising step, as they will be once an interrupted save or rewind is dealt with."""
         record = self.record()
         rewind = record.pending if record else None
         found: dict[int, Path] = {}

@@ -44,7 +44,7 @@ def append(
 
 
 def read(folder: RunFolder) -> list[Event]:
-    """All events, oldest first, less any line that a kill tore."""
+    """All events, oldest first, without any line that a kill tore."""
     with suppress(FileNotFoundError), (folder.path / "history.jsonl").open("rb") as file:
         return [_upgraded(event) for line in file if (event := records.decode_or_none(Event, line))]
     return []

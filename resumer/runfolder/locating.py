@@ -13,7 +13,7 @@ from resumer.runfolder.search import open_whole
 
 
 def checkpoint_folder(path: Path) -> Path | None:
-    """The checkpoint folder that `path` is or lies in, whole or not."""
+    """The checkpoint folder that `path` is or lies in, even a damaged one."""
     folder = path.parent if path.is_file() else path
     named = step_of(folder.name) is not None and folder.parent.name == "checkpoints"
     copied = (folder / manifests.NAME).is_file() and (folder / "state.json").is_file()
@@ -43,7 +43,7 @@ def find_run(path: Path) -> RunFolder:
 
 
 def latest(folder: RunFolder) -> StoredCheckpoint | None:
-    """The newest whole checkpoint of a run, verified."""
+    """The newest undamaged checkpoint of a run, verified."""
     while True:
         listed = folder.steps()
         for step, path in reversed(listed.items()):
@@ -70,7 +70,7 @@ def locate(path: str | os.PathLike[str], at: int | str | None = None) -> StoredC
         return _at_step(folder, at)
     newest = latest(folder)
     if newest is None:
-        raise CheckpointError(f"{folder.shown} has no whole checkpoint{_listing(folder)}")
+        raise CheckpointError(f"{folder.shown} has no undamaged checkpoint{_listing(folder)}")
     if at != "best":
         return newest
     scores = newest.manifest.progress.scores

@@ -86,7 +86,7 @@ def complete_pending(folder: RunFolder) -> None:
         return
     plan = record.pending
     aside = folder.set_aside / Path(plan.aside).name
-    if not (aside / _NOTE).exists():  # the note comes last, so it says that the copy is whole
+    if not (aside / _NOTE).exists():  # the note comes last, so it says that the copy is complete
         _open_aside(folder, aside, _checkpoint_ids(folder, [folder.checkpoints / name for name in plan.leaving]))
     _move(plan.leaving, folder.checkpoints, aside)
     if plan.source:

@@ -43,5 +43,5 @@ def test_what_cannot_be_read_is_refused():
     Path("notes.txt").write_text("no weights here")
     seeing.killed("run", 2)
     assert "is not a checkpoint" in run("inspect", "notes.txt", code=3)
-    assert "no whole checkpoint" in run("inspect", "run", code=3)
+    assert "no undamaged checkpoint" in run("inspect", "run", code=3)
     assert "no run folder" in run("inspect", "notes.txt", "--at", "best", code=2)

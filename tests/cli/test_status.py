@@ -92,7 +92,7 @@ def test_the_step_is_that_of_the_newest_whole_checkpoint(undisturbed):
     assert status["checkpoints"][-1]["damage"] == "model.safetensors fails its checksum"
     for step in toy.saved_steps("run"):
         (seeing.checkpoint("run", step) / "state.json").unlink()
-    assert "no checkpoint is whole" in run("status", "run")
+    assert "every checkpoint is damaged" in run("status", "run")
 
 
 def test_a_run_needs_no_history(undisturbed):

@@ -41,7 +41,7 @@ def test_a_run_that_crashes_and_hangs_ends_on_its_own_as_if_undisturbed(launch, 
     assert "resumed run from step 12" in output
     toy.assert_same_run("run", undisturbed)
     for text in (errors, Path("run/train.log").read_text(encoding="utf-8")):
-        assert "killed by SIGKILL, perhaps for want of memory; restart 1 of 3" in text
+        assert "killed by SIGKILL, perhaps because memory ran out; restart 1 of 3" in text
         assert "in hang_with_the_gil" in text
         assert "no progress for 2 s and was killed; restart 2 of 3" in text
 

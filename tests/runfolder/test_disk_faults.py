@@ -193,7 +193,7 @@ def test_a_disk_that_really_fills_for_a_while(small_disk, undisturbed, capsys):
 
 
 def test_large_files_are_written_whole(tmp_path):
-    model = nn.Linear(2500, 2501)  # past the size at which writing goes direct, and not a whole number of pages
+    model = nn.Linear(2500, 2501)  # past the size at which writing goes direct, and not a multiple of a page
     with resumer.Supervisor(tmp_path, model=model, steps=2, checkpoint={"every": 1}) as sv:
         while not sv.should_stop():
             sv.step()

@@ -61,7 +61,7 @@ class _Aligner:
         return [self._reading(nearest)]
 
     def _anchors(self, model: list[ModelLayer], saved: list[SavedLayer]) -> _Overlay:
-        """To rename one tensor is to pair its whole layer."""
+        """A rename of one tensor pairs all the tensors of its layer."""
         homes = {name: layer for layer in saved for name in layer.tensors.values()}
         return {
             layer: homes[self.pins[target.name]]

@@ -42,7 +42,9 @@ def namings(source: ForeignCheckpoint, targets: Sequence[Target], skipped: set[s
     """
     layers = model_layers(targets)
     kept = [layer for layer in layers if any(target.name not in skipped for target in layer.targets.values())]
-    found = [*_namings(source, layers, skipped), *(_namings(source, kept, skipped) if kept != layers else ())]
+    found = list(_namings(source, layers, skipped))
+    if kept != layers:
+        found += _namings(source, kept, skipped)
     distinct: dict[frozenset, Naming] = {}
     for naming in found:
         loaded = {name: saved for name, saved in naming.reading.items() if name not in skipped}

@@ -43,7 +43,7 @@ def describe_weights(
 
 
 def describe_warm_start(inventory: Inventory) -> list[str]:
-    """That there was more to be had, if there was."""
+    """Says so if the file has optimizer state that is not used."""
     if any(inventory.slots.values()):
         return ["the file's optimizer state and step are not used; init.state: all carries them over"]
     return []

@@ -73,7 +73,7 @@ class Request:
         return override("init.rename", {**more, **{old: new for old, new in self.rename.items() if old not in more}})
 
     def skip_hint(self, names: Iterable[str]) -> str:
-        """The option that skips `names` too, whole layers and blocks by one pattern."""
+        """The option that skips `names` too, with one pattern for a complete layer or block."""
         names = list(names)
         left_out = {*names, *self.skipped()}
         kept = {scope for target in self.targets if target.name not in left_out for scope in _scopes(target.name)}
