@@ -1,16 +1,17 @@
-"""How a run stands, from its folder alone."""
+"""The state and the curves of a run, read from its folder alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.progress import Scores
-from resumer.runfolder import history, lock, retention, rows, survey
+from resumer.runfolder import history, locating, lock, retention, rows
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.history import Event
+from resumer.runfolder.locating import Finding
 from resumer.runfolder.lock import Heartbeat
-from resumer.runfolder.survey import Finding
 
 State = Literal["running", "stopped", "finished", "crashed"]
 
@@ -49,7 +50,7 @@ class Overview:
 def of(folder: RunFolder) -> Overview:
     """Takes no lock and writes nothing. Of a run at rest, it verifies the checkpoint that a start would take."""
     seen, events = lock.look(folder), history.read(folder)
-    findings = survey.examine_run(folder, checksums=False)
+    findings = locating.examine_run(folder, checksums=False)
     findings = findings if seen.running else _verified_from_the_top(findings)
     manifests = [finding.manifest for finding in reversed(findings) if finding.manifest]
     current = next((manifest for manifest in manifests if manifest.finite), manifests[0] if manifests else None)
@@ -77,7 +78,7 @@ def of(folder: RunFolder) -> Overview:
 def _verified_from_the_top(findings: list[Finding]) -> list[Finding]:
     verified = list(findings)
     for index, finding in reversed(list(enumerate(findings))):
-        verified[index] = survey.examine(finding.step, finding.path, checksums=True)
+        verified[index] = locating.examine(finding.step, finding.path, checksums=True)
         if (manifest := verified[index].manifest) and manifest.finite:
             break
     return verified
@@ -99,3 +100,31 @@ def _reasons(findings: Sequence[Finding], newest_first: Sequence[Manifest]) -> d
     finite = [] if newest.finite else [manifest.progress.step for manifest in newest_first if manifest.finite]
     steps = [finding.step for finding in findings if finding.manifest and finding.step is not None]
     return retention.reasons_to_keep(steps, newest.progress, retention.Rules.recorded_in(newest), finite)
+
+
+@dataclass(frozen=True)
+class LoggedCurves:
+    """A run's curves as numbers, with the steps at which it was resumed or edited."""
+
+    name: str
+    curves: dict[str, dict[str, dict[int, float]]]
+    """Metric, split, step, value. NaN where the value was not finite."""
+    resumes: list[int]
+    """Those without an edit."""
+    edits: dict[int, str]
+
+
+def curves_of(folder: RunFolder) -> LoggedCurves:
+    """Takes no lock and writes nothing."""
+    curves: dict[str, dict[str, dict[int, float]]] = {}
+    last = 0
+    for step, split, values in rows.read(folder.path):
+        last = max(last, step)
+        for metric, value in values.items():
+            curves.setdefault(metric, {}).setdefault(split, {})[step] = math.nan if value is None else value
+    marks = [mark for mark in history.marks(history.read(folder)) if mark.step < last]  # else nothing came of it
+    edits: dict[int, str] = {}
+    for mark in marks:
+        if mark.event == "edit":
+            edits[mark.step] = "; ".join(filter(None, (edits.get(mark.step), mark.detail)))
+    return LoggedCurves(folder.shown, curves, sorted({mark.step for mark in marks} - edits.keys()), edits)

@@ -8,9 +8,9 @@ from textwrap import dedent, indent
 import pytest
 
 from resumer.config.intervals import Interval
-from resumer.launch import job, policy, rendezvous
+from resumer.launch import job, policy
 from resumer.launch.launcher import Launch, Launcher
-from resumer.launch.watchdog import Watchdog, sign_of_life
+from resumer.launch.policy import Watchdog, sign_of_life
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
 
@@ -96,7 +96,7 @@ def test_a_restart_does_not_lengthen_the_time_limit(no_pause):
         os.makedirs("run", exist_ok=True)
         if start == 1:
             sys.exit(1)
-        child.Launched(status).on_start(None)
+        child.Launched(status).on_start()
         wait_for("run/stop")
         sys.exit(75)
     """
@@ -106,7 +106,7 @@ def test_a_restart_does_not_lengthen_the_time_limit(no_pause):
 def test_the_chief_may_finish_long_after_the_others_have_left(monkeypatch):
     monkeypatch.setattr(job, "GRACE", 0)
     script = """
-        child.Launched(status).on_end(None)
+        child.Launched(status).on_end()
         if status.rank == 0:
             wait_for(status.folder + "/leaving-1")
             time.sleep(1)
@@ -156,7 +156,7 @@ def test_a_second_ctrl_c_ends_a_child_that_cannot_hear_it(monkeypatch):
 def test_a_hang_shows_the_stacks_of_workers_too(capfd):
     script = """
         def stuck_in_a_worker():
-            child.Launched(status).on_start(None)
+            child.Launched(status).on_start()
             time.sleep(600)
         os.wait() if os.fork() else stuck_in_a_worker()
     """
@@ -189,7 +189,7 @@ def test_a_heartbeat_and_a_checkpoint_being_written_are_signs_of_life():
 
 
 def test_ranks_meet_on_distinct_ports_of_the_loopback():
-    first, second = rendezvous.environments(2)
+    first, second = job.environments(2)
     endpoints = {first["PADDLE_MASTER"], *first["PADDLE_TRAINER_ENDPOINTS"].split(",")}
     assert len(endpoints) == 3
     assert all(endpoint.startswith("127.0.0.1:") for endpoint in endpoints)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.conversion import oriented
-from resumer.importing.matching.layers import LOOSE, ModelLayer, SavedLayer, model_layers, saved_layers
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import LOOSE, ModelLayer, SavedLayer, Target, model_layers, saved_layers
 
 Reading = dict[str, str]
 """The saved tensor for each of some of the model's names."""
@@ -62,7 +61,7 @@ class _Aligner:
         return [self._reading(nearest)]
 
     def _anchors(self, model: list[ModelLayer], saved: list[SavedLayer]) -> _Overlay:
-        """To rename one tensor is to pair its whole layer."""
+        """A rename of one tensor pairs all the tensors of its layer."""
         homes = {name: layer for layer in saved for name in layer.tensors.values()}
         return {
             layer: homes[self.pins[target.name]]

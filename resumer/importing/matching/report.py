@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.conversion import is_transposed, saved_dtype
 from resumer.importing.matching.inventory import Inventory
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target
 from resumer.wording import counted, listing, table
 
 _MAX_LAYERS = 30
@@ -43,7 +43,7 @@ def describe_weights(
 
 
 def describe_warm_start(inventory: Inventory) -> list[str]:
-    """That there was more to be had, if there was."""
+    """Says so if the file has optimizer state that is not used."""
     if any(inventory.slots.values()):
         return ["the file's optimizer state and step are not used; init.state: all carries them over"]
     return []

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from resumer.errors import CheckpointError
-from resumer.importing.matching.layers import model_layers, split_role
-from resumer.importing.matching.target import Target
+from resumer.importing.matching.layers import Target, model_layers, split_role
 from resumer.wording import listing, override
 
 
@@ -74,7 +73,7 @@ class Request:
         return override("init.rename", {**more, **{old: new for old, new in self.rename.items() if old not in more}})
 
     def skip_hint(self, names: Iterable[str]) -> str:
-        """The option that skips `names` too, whole layers and blocks by one pattern."""
+        """The option that skips `names` too, with one pattern for a complete layer or block."""
         names = list(names)
         left_out = {*names, *self.skipped()}
         kept = {scope for target in self.targets if target.name not in left_out for scope in _scopes(target.name)}
