@@ -96,7 +96,7 @@ def test_a_restart_does_not_lengthen_the_time_limit(no_pause):
         os.makedirs("run", exist_ok=True)
         if start == 1:
             sys.exit(1)
-        child.Launched(status).on_start()
+        child.Launched(status).on_start(None)
         wait_for("run/stop")
         sys.exit(75)
     """
@@ -106,7 +106,7 @@ def test_a_restart_does_not_lengthen_the_time_limit(no_pause):
 def test_the_chief_may_finish_long_after_the_others_have_left(monkeypatch):
     monkeypatch.setattr(job, "GRACE", 0)
     script = """
-        child.Launched(status).on_end()
+        child.Launched(status).on_end(None)
         if status.rank == 0:
             wait_for(status.folder + "/leaving-1")
             time.sleep(1)
@@ -156,7 +156,7 @@ def test_a_second_ctrl_c_ends_a_child_that_cannot_hear_it(monkeypatch):
 def test_a_hang_shows_the_stacks_of_workers_too(capfd):
     script = """
         def stuck_in_a_worker():
-            child.Launched(status).on_start()
+            child.Launched(status).on_start(None)
             time.sleep(600)
         os.wait() if os.fork() else stuck_in_a_worker()
     """
