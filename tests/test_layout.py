@@ -64,15 +64,15 @@ def is_own(attribute):
     return isinstance(attribute.value, ast.Name) and attribute.value.id in ("self", "cls")
 
 
-# Paddle's, which some of resumer's classes happen to have too.
-PADDLES = {"_layers", "_buffers", "_place", "_name"}
+# Paddle's and a named tuple's, which some of resumer's classes happen to have too.
+NOT_OURS = {"_layers", "_buffers", "_place", "_name", "_fields"}
 
 
 def foreign_private_names(trees):
     """Uses of a private name that another package defines. `trees` has each package's parsed files."""
     defined = {package: {n for tree in own for n in names_defined(tree)} for package, own in trees.items()}
     for package, own in trees.items():
-        foreign = set().union(*defined.values()) - defined[package] - PADDLES
+        foreign = set().union(*defined.values()) - defined[package] - NOT_OURS
         for node in (node for tree in own for node in ast.walk(tree)):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in foreign:
                 yield f"{package} uses {ast.unparse(node)}"

@@ -111,7 +111,10 @@ class Feeds(Part):
         self._unbound = {name: position for name, position in positions.items() if name not in self._feeds}
         self._unchecked = dict.fromkeys(self._feeds)
         for name, feed in self._feeds.items():
-            feed.set_state_dict(positions[name]) if name in positions else feed.rewind()
+            if name in positions:
+                feed.set_state_dict(positions[name])
+            else:
+                feed.rewind()
         edits = self.edits("", positions.get("")) if self.main else []
         return [replace(edit, key="train.batch_size") for edit in edits]
 

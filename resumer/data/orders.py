@@ -22,7 +22,7 @@ def computed(recipe: Recipe, at: Position) -> Iterator[Sequence[int]]:
     """In order, or shuffled by the epoch's key."""
     assert at.length is not None
     size = recipe.batch_size
-    end = at.length - (at.length - at.offset) % size * recipe.drop_last
+    end = at.length - (at.length - at.offset) % size if recipe.drop_last else at.length
     block = max(_BLOCK // size, 1) * size
     for start in range(at.offset, end, block):
         stop = min(start + block, end)
@@ -52,7 +52,8 @@ class SampledOrder:
             skip = at.offset
             for batch in drawn:  # by samples, in case the sampler's batches were edited
                 rest, skip = list(batch)[skip:], max(skip - len(batch), 0)
-                yield from [rest] if rest else []
+                if rest:
+                    yield rest
             return
         indices = islice(drawn, at.offset, None)
         while batch := list(islice(indices, recipe.batch_size)):

@@ -36,7 +36,7 @@ class Recipe:
     drop_last: bool = False
     workers: int = 0
     collate: Callable[[list[Any]], Any] | None = None
-    sampler: Any = None  # gives indices, or whole batches of them if `sampler_batches`
+    sampler: Any = None  # gives indices, or batches of them if `sampler_batches`
     sampler_batches: bool = False
     prepare_worker: Callable[[int], None] | None = None
     has_epochs: bool = True  # validation has none, and may share its dataset with training

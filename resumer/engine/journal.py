@@ -123,7 +123,7 @@ class Journal:
             self._console.warn(f"cannot write {self._folder.show(path)}: {error.strerror}")
 
     def _remove_launcher_dumps(self) -> None:
-        """Paddle's launcher writes the whole environment, secrets included, to three kinds of file among its logs."""
+        """Paddle's launcher writes all of the environment, secrets included, to three kinds of file among its logs."""
         logs = Path(os.environ.get("PADDLE_LOG_DIR") or os.devnull).absolute()
         if logs.is_dir() and logs.is_relative_to(self._folder.path):
             for path in (path for path in logs.iterdir() if _LAUNCHER_DUMP.fullmatch(path.name)):

@@ -20,7 +20,7 @@ from resumer.mirror.link import Link
 from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import curve_files, history, rewind
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
-from resumer.runfolder.search import Choice, open_whole
+from resumer.runfolder.search import Choice, open_verified
 
 Search = Callable[[Iterable[tuple[int, Path]]], Choice]
 FurtherSteps = Callable[[StoredCheckpoint], Iterable[int]]  # the further steps to fetch, given the chosen checkpoint
@@ -195,7 +195,7 @@ class Fetch:
 
 def _damage(step: int, path: Path) -> str | None:
     try:
-        open_whole(step, path)
+        open_verified(step, path)
     except DamageError as damage:
         return str(damage)
     return None

@@ -9,7 +9,7 @@ from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
 from resumer.runfolder.folder import RunFolder, step_of
-from resumer.runfolder.search import open_whole
+from resumer.runfolder.search import open_verified
 
 
 def checkpoint_folder(path: Path) -> Path | None:
@@ -48,7 +48,7 @@ def latest(folder: RunFolder) -> StoredCheckpoint | None:
         listed = folder.steps()
         for step, path in reversed(listed.items()):
             try:
-                return open_whole(step, path)
+                return open_verified(step, path)
             except DamageError:
                 continue
         if folder.steps() == listed:  # else a live run pruned what was being read

@@ -35,7 +35,7 @@ class Choice:
     rejected: Sequence[Rejection] = field(default_factory=list)
 
 
-def open_whole(step: int, path: Path) -> StoredCheckpoint:
+def open_verified(step: int, path: Path) -> StoredCheckpoint:
     """The verified checkpoint at `path`, which must be that of `step`."""
     checkpoint = StoredCheckpoint.open(path)
     if checkpoint.step != step:
@@ -49,12 +49,12 @@ def choose(
     differences: Callable[[StoredCheckpoint], list[fit.Difference]],
     reinit: Sequence[str],
 ) -> Choice:
-    """The first of `candidates` that is whole, fits and is finite. Raises CheckpointError if there are only others."""
+    """The first of `candidates` that is intact, fits and is finite. Raises CheckpointError if all are others."""
     rejected: list[Rejection] = []
     last_resort = None
     for step, path in candidates:
         try:
-            checkpoint = open_whole(step, path)
+            checkpoint = open_verified(step, path)
         except DamageError as damage:
             rejected.append(Rejection(step, "damaged", f"is damaged: {damage}"))
             continue
@@ -73,7 +73,7 @@ def choose(
 
 def _refusal(folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[str]) -> CheckpointError:
     unfit = next((rejection for rejection in rejected if rejection.differences), None)
-    problem = "fits this model" if unfit else "is whole"
+    problem = "fits this model" if unfit else "is intact"
     lines = [f"no checkpoint in {folder.shown} {problem} (newest: step {rejected[0].step}); nothing was changed"]
     lines += [f"  step {r.step} {r.reason}" for r in rejected if not r.differences]
     if unfit:

@@ -23,7 +23,7 @@ def test_no_setting_removes_the_newest_or_the_best(seed):
         progress, present, scores = Progress(scores=Scores(mode=rng.choice(["min", "max"]))), set(), {}
         for step in sorted(rng.sample(range(1, 200), 30)):
             value = rng.choice([rng.random(), 0.5, math.nan, math.inf])
-            progress.scores = progress.scores.after(Score(step, value), max(settings.keep_best, 1))
+            progress = Progress(scores=progress.scores.after(Score(step, value), max(settings.keep_best, 1)))
             scores |= {step: value} if math.isfinite(value) else {}
             present = {s for s, why in reasons_to_keep({*present, step}, progress, settings).items() if why}
             best = {"min": min, "max": max}[progress.scores.mode](scores, key=scores.get, default=step)

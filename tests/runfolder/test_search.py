@@ -188,7 +188,7 @@ def test_foreign_entries_are_neither_loaded_nor_deleted_but_leftovers_are_cleare
     for name in [*foreign, ".step-00000016.partial-1", ".step-00000002.deleted"]:
         shutil.copytree(newest(run), run / "checkpoints" / name)
     (run / "checkpoints/.DS_Store").touch()
-    assert train(run, "stored.keep_last=1").supervisor.resumed_from.step == 14
+    assert train(run, "checkpoint.keep_last=1").supervisor.resumed_from.step == 14
     assert set(os.listdir(run / "checkpoints")) == {*foreign, ".DS_Store", "step-00000018"}
 
 
