@@ -14,7 +14,7 @@ from resumer.checkpoint import records
 from resumer.checkpoint.progress import Progress
 from resumer.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2  # the highest that is read
 NAME = "manifest.json"
 MAX_BYTES = 64 * 2**20
 
@@ -70,6 +70,8 @@ class FileEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    format: int = 1
+    """The lowest whose readers understand all of this checkpoint."""
     run_id: str
     rewinds: int
     created: float
@@ -105,8 +107,8 @@ def section_and_rank(name: str) -> tuple[str, int]:
 
 def encode(manifest: Manifest) -> bytes:
     """One key a line. The checksum is that of the complete file with its own digits set to zero."""
-    body = ",\n".join(f'  "{key}": {records.encode(v).decode()}' for key, v in records.fields_of(manifest).items())
-    unsealed = f'{{\n  "format": {FORMAT},\n  {_UNSEALED.decode()},\n{body}\n}}\n'.encode()
+    first, *others = (f'  "{key}": {records.encode(v).decode()}' for key, v in records.fields_of(manifest).items())
+    unsealed = ("{\n" + ",\n".join([first, f"  {_UNSEALED.decode()}", *others]) + "\n}\n").encode()
     return unsealed.replace(_UNSEALED, f'"checksum": "{xxhash.xxh3_64_hexdigest(unsealed)}"'.encode(), 1)
 
 
