@@ -1,9 +1,25 @@
 """Lists, tables and command-line hints, as reports and refusals print them."""
 
+import codecs
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+
+IN_ANY_LOCALE = "resumer.spell_out"
+"""For `errors=` of a stream: spells out what its encoding lacks."""
+
+_SIGNS = str.maketrans({"→": "->", "←": "<-", "…": "..."})
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end]
+    return lacking.translate(_SIGNS).encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error(IN_ANY_LOCALE, _spell_out)
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -30,6 +46,18 @@ def table(rows: Sequence[tuple[str, str]], limit: int = 12) -> list[str]:
     return [f"  {left:<{width}}   {right}" for left, right in rows[:limit]] + rest
 
 
+def quoted(argument: str) -> str:
+    """One argument of a command to paste into a shell. On Windows, double quotes suit both cmd and PowerShell."""
+    if sys.platform != "win32":
+        return shlex.quote(argument)
+    if re.fullmatch(r"[\w+=:./\\-]+", argument):
+        return argument
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2", argument).replace('"', '""') + '"'
+
+
 def override(key: str, value: Mapping[str, str] | Sequence[str]) -> str:
     """An option to paste into a shell. JSON is YAML too, and its quotes keep `*` and `0.1` as text."""
-    return f"-o {key}={shlex.quote(json.dumps(value, ensure_ascii=False))}"
+    text = json.dumps(value, ensure_ascii=False)
+    if sys.platform == "win32":  # YAML's single quotes, since PowerShell loses a double one inside an argument
+        text = re.sub(r'"(?:\\.|[^"\\])*"', lambda found: "'" + json.loads(found[0]).replace("'", "''") + "'", text)
+    return f"-o {key}={quoted(text)}"

@@ -12,6 +12,7 @@ import click
 
 import resumer
 from resumer.errors import ConfigWarning, ResumerError
+from resumer.wording import IN_ANY_LOCALE
 
 _COMMANDS = ("train", "new", "status", "stop", "rewind", "check", "verify", "inspect", "diff", "plot", "export")
 
@@ -62,7 +63,7 @@ def resumer_command() -> None:
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a path or a metric may be beyond the locale
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors=IN_ANY_LOCALE)
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *where: (  # type: ignore[misc]
         f"warning: {message}\n" if category is ConfigWarning else usual(message, category, *where)

@@ -1,7 +1,6 @@
 """resumer new"""
 
 import json
-import shlex
 from importlib import resources
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import click
 
 from resumer.checkpoint import disk
 from resumer.errors import ConfigError
+from resumer.wording import quoted
 
 _FILES = ("config.yaml", "trainer.py")
 
@@ -31,4 +31,4 @@ def command(folder: Path) -> None:
             text = resources.files("resumer.cli").joinpath("template").joinpath(name).read_text(encoding="utf-8")
             (folder / name).write_text(text.replace("runs/spirals", run_dir), encoding="utf-8")
     click.echo(f"wrote {folder / _FILES[0]} and {folder / _FILES[1]}")
-    click.echo(f"Train:  resumer train {shlex.quote(str(folder / _FILES[0]))}")
+    click.echo(f"Train:  resumer train {quoted(str(folder / _FILES[0]))}")

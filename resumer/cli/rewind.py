@@ -1,6 +1,5 @@
 """resumer rewind"""
 
-import shlex
 from pathlib import Path
 
 import click
@@ -11,6 +10,7 @@ from resumer.mirror.address import Address
 from resumer.mirror.rewind import MirrorRewind
 from resumer.runfolder import history, locating, lock, rewind
 from resumer.runfolder.folder import RunFolder, checkpoint_name, step_of
+from resumer.wording import quoted
 
 
 class _Terminal:
@@ -69,10 +69,10 @@ def _rewind(folder: RunFolder, target: StoredCheckpoint | None, remote: MirrorRe
     history.append(folder, "rewind", step, f"from step {newest or 0}", rewound_from=newest or 0)
     click.echo(f"{folder.shown} " + (f"continues from step {step}" if target else "starts over") + " at its next start")
     if moved := sorted(found for path in aside.iterdir() if (found := step_of(path.name)) is not None):
-        last = shlex.quote(folder.show(aside / checkpoint_name(moved[-1])))
+        last = quoted(folder.show(aside / checkpoint_name(moved[-1])))
         noun = "steps" if len(moved) > 1 else "step"
         click.echo(f"Set aside:  {noun} {', '.join(map(str, moved))}, in {folder.show(aside)}")
-        click.echo(f"Undo:       resumer rewind {shlex.quote(folder.shown)} --to {last}")
+        click.echo(f"Undo:       resumer rewind {quoted(folder.shown)} --to {last}")
 
 
 def _mirror_report(remote: MirrorRewind) -> str:

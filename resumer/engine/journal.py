@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import socket
 import time
@@ -23,6 +22,7 @@ from resumer.metrics.curves import Curves
 from resumer.runfolder import curve_files, history, lock, rewind, rows
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.runfolder.search import Choice
+from resumer.wording import quoted
 
 _BEAT_EVERY = 1.0
 _LAUNCHER_DUMP = re.compile(r"backup_env\.\d+\.json|envlog\.\d+|[^.]+\.[a-z]{6}\.log")
@@ -82,8 +82,8 @@ class Journal:
         for rejection in choice.rejected:
             lines = [*rejection.lines(), f"It is now in {folder.show(aside)}."]
             if rejection.verdict != "damaged":
-                path = shlex.quote(folder.show(aside / checkpoint_name(rejection.step)))
-                lines.append(f"Bring it back:  resumer rewind {shlex.quote(folder.shown)} --to {path}")
+                path = quoted(folder.show(aside / checkpoint_name(rejection.step)))
+                lines.append(f"Bring it back:  resumer rewind {quoted(folder.shown)} --to {path}")
             self._console.warn("\n".join(lines))
         history.append(folder, "rewind", step, "; ".join(r.lines()[0].rstrip(":") for r in choice.rejected))
 

@@ -1,7 +1,6 @@
 """A run's dealings with `checkpoint.mirror`."""
 
 import os
-import shlex
 import time
 
 from resumer.checkpoint.manifest import Manifest
@@ -18,6 +17,7 @@ from resumer.mirror.uploader import Uploader
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
+from resumer.wording import quoted
 
 _WAIT_VARIABLE = "RESUMER_MIRROR_WAIT"
 _WAIT, _WAIT_PER_BYTE = 30.0, 1 / 5e6
@@ -71,7 +71,7 @@ class Mirroring:
             return fetch.choose(search, self._best_steps)
         except CheckpointError as refusal:
             raise CheckpointError(
-                f"{refusal}\nThe mirror was searched too. To rewind, add --mirror {shlex.quote(shown)}; "
+                f"{refusal}\nThe mirror was searched too. To rewind, add --mirror {quoted(shown)}; "
                 "a run beside this one needs a checkpoint.mirror of its own."
             ) from None
 

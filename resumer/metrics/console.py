@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from resumer.metrics.appender import Appender
+from resumer.wording import IN_ANY_LOCALE
 
 
 def duration_text(seconds: float) -> str:
@@ -23,10 +24,7 @@ def metrics_text(metrics: Mapping[str, float]) -> str:
 def emit(text: str, stream: TextIO) -> None:
     """Print, whatever the locale. Ctrl-C also ends a `| tee`, and a dead pipe must not cost the save."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        text.encode(encoding)
-    except UnicodeEncodeError:
-        text = text.replace("→", "->").encode(encoding, "backslashreplace").decode(encoding)
+    text = text.encode(encoding, IN_ANY_LOCALE).decode(encoding)
     with suppress(OSError, ValueError):
         print(text, file=stream, flush=True)
 

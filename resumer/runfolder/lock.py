@@ -1,7 +1,6 @@
 """One process at a time works on a run. The lock is the kernel's, so it ends with its holder, however that dies."""
 
 import os
-import shlex
 import socket
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from resumer.checkpoint import disk, records
 from resumer.errors import RunInUseError
 from resumer.runfolder import rewind
 from resumer.runfolder.folder import RunFolder
+from resumer.wording import quoted
 
 _GRACE = 0.5  # `is_locked` holds the lock for an instant, which must not turn a start away
 
@@ -70,7 +70,7 @@ def _in_use(folder: RunFolder) -> RunInUseError:
     holder = f"process {beat.pid} on {beat.host}, since {time.ctime(beat.started)}" if beat else "another process"
     return RunInUseError(
         f"{folder.shown} is in use by {holder}\n"
-        f"Stop it:        resumer stop {shlex.quote(folder.shown)}\n"
+        f"Stop it:        resumer stop {quoted(folder.shown)}\n"
         "Start beside:   -o run_dir=<another folder>"
     )
 
