@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -26,8 +27,9 @@ ITEM_SIZES = {
     "complex128": 16,
 }
 
-# No separator and no leading dot, so a manifest can only name files in its own folder.
+# No separator and no leading dot, so a manifest can only name files in its own folder and the shared one.
 _FileName = Annotated[str, Meta(pattern=r"\A[a-z]+(\.rank-[0-9]+)?\.(safetensors|json)\Z")]
+_SharedKey = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 _Count = Annotated[int, Meta(ge=0)]
 _UNSEALED = b'"checksum": "0000000000000000"'
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{16})"')
@@ -68,6 +70,22 @@ class FileEntry:
                 raise ValueError(f"tensor {name} does not lie in its file")
 
 
+@dataclass(frozen=True)
+class SharedEntry(FileEntry):
+    """A shared file, with those of its tensors that one checkpoint uses, by `section/name`."""
+
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def holding(self, digests: Mapping[str, str]) -> "SharedEntry":
+        """With only the tensors that have these digests."""
+        same = {name: digest for name, digest in self.digests.items() if digests.get(name) == digest}
+        return replace(self, tensors={name: self.tensors[name] for name in same}, digests=same)
+
+    @property
+    def is_mostly_used(self) -> bool:
+        return 2 * sum(entry.size for entry in self.tensors.values()) >= self.size
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format: int = 1
@@ -87,10 +105,11 @@ class Manifest:
     finite: bool = True
     curves: dict[str, CurveMark]
     files: dict[_FileName, FileEntry] = field(default_factory=dict)
+    shared: dict[_SharedKey, SharedEntry] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        """Bytes in all the files."""
+        """Bytes in its own files."""
         return sum(entry.size for entry in self.files.values())
 
 

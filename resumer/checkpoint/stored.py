@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from io import FileIO
 from pathlib import Path
@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from resumer.checkpoint import manifest as manifests
-from resumer.checkpoint import threads
+from resumer.checkpoint import shared, threads
 from resumer.checkpoint.disk import reporting
-from resumer.checkpoint.manifest import DamageError, Manifest, TensorEntry, file_name, section_and_rank
+from resumer.checkpoint.manifest import DamageError, FileEntry, Manifest, TensorEntry, file_name, section_and_rank
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,7 +28,7 @@ _HASH_BLOCK = 2**19  # stays in the cache between the read and the hash
 class Stored(NamedTuple):
     """Where a tensor lies."""
 
-    file: str
+    file: str  # its name in the checkpoint, or the key of a shared file
     entry: TensorEntry
 
 
@@ -38,6 +38,7 @@ class StoredCheckpoint:
 
     path: Path
     manifest: Manifest
+    spares: frozenset[str] = frozenset()  # the shared files that are read from their spare copy
 
     @classmethod
     def open(cls, path: Path) -> StoredCheckpoint:
@@ -55,25 +56,28 @@ class StoredCheckpoint:
         return self.manifest.environment["processes"]
 
     def verify(self) -> StoredCheckpoint:
-        """Check every file against its size and checksum. Raises as `open` does."""
-        largest_first = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
-        threads.spread(self._verify_files, largest_first, self.manifest.size)
-        return self
+        """Check every file against its size and checksum. Raises as `open` does. Read from what it returns."""
+        entries, spares = {**self.manifest.files, **self.manifest.shared}, set()
 
-    def _verify_files(self, names: Iterator[str]) -> None:
-        block = memoryview(bytearray(_HASH_BLOCK))
-        for name in names:
-            expected, digest = self.manifest.files[name], xxhash.xxh3_64()
-            with _reading(self.path / name) as file:
-                if (size := file.seek(0, 2)) != expected.size:
-                    raise DamageError(f"{name} has {size:,} bytes, not {expected.size:,}")
-                file.seek(0)
-                if hasattr(os, "posix_fadvise"):  # reads further ahead
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-                while count := file.readinto(block):
-                    digest.update(block[:count])
-            if digest.hexdigest() != expected.checksum:
-                raise DamageError(f"{name} fails its checksum")
+        def work(names: Iterator[str]) -> None:
+            for name in names:
+                if name in self.manifest.files:
+                    verify_file(self.path / name, entries[name])
+                elif intact_copy(self.shared_folder, name, entries[name]) != shared.copies(name)[0]:
+                    spares.add(name)
+
+        largest_first = sorted(entries, key=lambda name: -entries[name].size)
+        threads.spread(work, largest_first, sum(entry.size for entry in entries.values()))
+        return replace(self, spares=frozenset(spares))
+
+    @cached_property
+    def shared_folder(self) -> Path:
+        return shared.folder_for(self.path)
+
+    def _path_of(self, file: str) -> Path:
+        if file in self.manifest.shared:
+            return self.shared_folder / shared.copies(file)[file in self.spares]
+        return self.path / file
 
     @cached_property
     def index(self) -> dict[str, Stored]:
@@ -83,6 +87,8 @@ class StoredCheckpoint:
             section, rank = section_and_rank(file)
             prefix = f"rank-{rank}/{section}/" if rank and section != "optimizer" else f"{section}/"
             found.update({prefix + name: Stored(file, entry) for name, entry in listed.tensors.items()})
+        for key, listed in self.manifest.shared.items():
+            found.update({name: Stored(key, entry) for name, entry in listed.tensors.items()})
         return found
 
     def seen_by(self, rank: int) -> dict[str, Stored]:
@@ -107,7 +113,7 @@ class StoredCheckpoint:
             files: dict[str, FileIO] = {}
             for name, offset, raw in jobs:
                 if name not in files:
-                    files[name] = stack.enter_context(_reading(self.path / name))
+                    files[name] = stack.enter_context(_reading(self._path_of(name)))
                 files[name].seek(offset)
                 while len(raw):
                     if not (count := files[name].readinto(raw.data)):
@@ -125,6 +131,30 @@ class StoredCheckpoint:
         arrays = {name: tensor_file.empty_array(at.entry) for name, at in wanted.items()}
         self.read_into([(wanted[name], tensor_file.raw_bytes(array)) for name, array in arrays.items()])
         return arrays
+
+
+def verify_file(path: Path, expected: FileEntry) -> None:
+    """Raises DamageError."""
+    block, digest = memoryview(bytearray(min(_HASH_BLOCK, expected.size + 1))), xxhash.xxh3_64()
+    with _reading(path) as file:
+        if (size := file.seek(0, 2)) != expected.size:
+            raise DamageError(f"{path.name} has {size:,} bytes, not {expected.size:,}")
+        file.seek(0)
+        if hasattr(os, "posix_fadvise"):  # reads further ahead
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    if digest.hexdigest() != expected.checksum:
+        raise DamageError(f"{path.name} fails its checksum")
+
+
+def intact_copy(folder: Path, key: str, expected: FileEntry) -> str:
+    """The name of the first copy of a shared file that passes its checksum. Raises DamageError if neither does."""
+    for name in shared.copies(key):
+        with suppress(DamageError):
+            verify_file(folder / name, expected)
+            return name
+    raise DamageError(f"the shared file {folder / shared.copies(key)[0]} and its spare are both missing or damaged")
 
 
 @contextmanager

@@ -7,7 +7,7 @@ resumer copy straight between live memory and the file, and hash the bytes on th
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -81,6 +81,14 @@ class TensorFile:
         header = len(text).to_bytes(8, "little") + text
         entries = {name: TensorEntry(b.dtype, b.shape, len(header) + starts[name]) for name, b in ordered.items()}
         return cls(header, entries, ordered, len(header) + end)
+
+    def blob(self, name: str) -> Blob:
+        """A tensor as it will be written: from the image, if there is one."""
+        if self.image is None:
+            return self.blobs[name]
+        entry = self.entries[name]
+        raw = self.image[entry.offset : entry.offset + entry.size]
+        return replace(self.blobs[name], read=lambda: raw, in_place=True)
 
     def checksum(self) -> str:
         """What the file's checksum would be, if it were written now."""

@@ -47,12 +47,15 @@ class Staging:
         self.path.mkdir(exist_ok=True)
         entries, finite = {}, True
         for name, file in files.items():
-            write = self._stream if file.image is None else self._write_image
-            checksum, file_is_finite = write(self.path / name, file)
-            disk.sync(self.path / name)
-            entries[name] = FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries))
+            entries[name], file_is_finite = self.write_file(self.path / name, file)
             finite &= file_is_finite
         return Part(files=entries, finite=finite)
+
+    def write_file(self, path: Path, file: TensorFile) -> tuple[FileEntry, bool]:
+        """Durably. Gives its entry, and whether it is as finite as it must be."""
+        checksum, finite = (self._stream if file.image is None else self._write_image)(path, file)
+        disk.sync(path)
+        return FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries)), finite
 
     def hand_in(self, rank: int, part: Part) -> None:
         """Tell the chief that this rank's files are durable."""
@@ -136,9 +139,8 @@ class Staging:
 def _contents(file: TensorFile) -> Iterator[tuple[np.ndarray, bool]]:
     """The file's bytes piece by piece, each with whether it is as finite as it must be."""
     yield np.frombuffer(file.header, np.uint8), True
-    for name, blob in file.blobs.items():
-        entry = file.entries[name]
-        raw = blob.read() if file.image is None else file.image[entry.offset : entry.offset + entry.size]
+    for blob in map(file.blob, file.blobs):
+        raw = blob.read()
         yield raw, not blob.must_be_finite or is_finite(raw, blob.dtype)
 
 

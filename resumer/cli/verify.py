@@ -13,6 +13,8 @@ from resumer.runfolder.folder import step_of
 from resumer.runfolder.locating import Finding
 from resumer.wording import counted
 
+_SPARE_ADVICE = "Its other copy is intact. The next save that uses it repairs it; or copy that one over it."
+
 
 @click.command("verify")
 @click.argument("path", type=click.Path(path_type=Path))
@@ -39,13 +41,18 @@ def command(path: Path, as_json: bool) -> None:
     if not findings:
         raise CheckpointError(f"{path} has no checkpoint to verify")
     damaged = sum(finding.manifest is None for finding in findings)
+    copies = {show(path): damage for path, damage in locating.damaged_copies(findings).items()}
     if as_json:
         listed = [{"step": found.step, "path": show(found.path), "damage": found.damage} for found in findings]
-        layout.echo_json({"whole": not damaged, "checkpoints": listed})
+        layout.echo_json(
+            {"whole": not damaged and not copies, "checkpoints": listed, **({"shared": copies} if copies else {})}
+        )
     else:
         lines = layout.columns([(show(found.path), *_verdict(found)) for found in findings], {1}, indent="")
         layout.echo_lines([*lines, f"{counted(len(findings), 'checkpoint')}, {damaged or 'none'} damaged"])
-    raise SystemExit(1 if damaged else 0)
+        for path_shown, damage in copies.items():
+            layout.echo_lines([f"{path_shown} is damaged: {damage}", _SPARE_ADVICE])
+    raise SystemExit(1 if damaged or copies else 0)
 
 
 def _verdict(found: Finding) -> tuple[str, str]:

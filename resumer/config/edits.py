@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
+_ADDED = {"checkpoint.share_frozen": False}  # keys that older checkpoints lack, with what held for those
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Edit:
 
 def edits_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
     """What differs between two sets of flat settings. A missing key is null."""
+    old = {key: value for key, value in _ADDED.items() if key in new} | dict(old)
 
     def same(key: str, a: Any, b: Any) -> bool:
         if key in ("optimizer.name", "scheduler.name"):

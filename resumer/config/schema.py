@@ -170,6 +170,8 @@ class CheckpointSettings(Section):
     """How many of the best-scoring checkpoints to keep. The best always stays."""
     background: bool = True
     """Write from a copy while training goes on. False needs no memory for the copy."""
+    share_frozen: bool = False
+    """Write the tensors that do not change once, to checkpoints/shared/, and not at every save."""
     mirror: Location | None = None
     """A folder or fsspec URL that gets a copy of the checkpoints and curves."""
 

@@ -339,6 +339,7 @@ class Engine:
         for observer in self._observers:
             observer.on_start(self._view())
         self._follow_streams()
+        self._saver.note_start(self._progress)
         if self.config.guard.on_nan == "rollback":  # it needs a checkpoint that holds all of this very state
             self._saver.requested |= self._saver.differs_from_resumed()
 

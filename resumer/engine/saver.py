@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from resumer.checkpoint import disk
-from resumer.checkpoint.manifest import CurveMark, Manifest, section_and_rank
+from resumer.checkpoint.manifest import CurveMark, FileEntry, Manifest, SharedEntry, section_and_rank
 from resumer.checkpoint.progress import Progress
+from resumer.checkpoint.sharing import Sharing, differing_sections
 from resumer.checkpoint.snapshot import SnapshotBuffer
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.checkpoint.tensor_file import TensorFile
@@ -42,8 +44,17 @@ class Saver:
         self._early: dict[str, str] | None = None  # checksums of a save that came before its step's boundary
         self.requested = False
 
+    def _files(self) -> Mapping[str, TensorFile]:
+        return self._parts.capture().files(self._ranks.rank)
+
     def _checksums(self) -> dict[str, str]:
-        return {name: file.checksum() for name, file in self._parts.capture().files(self._ranks.rank).items()}
+        return {name: file.checksum() for name, file in self._files().items()}
+
+    def note_start(self, progress: Progress) -> None:
+        """Training is about to begin, or to go on after a restore."""
+        if self._writer.sharing:
+            self._writer.join()
+            self._writer.sharing.begin(progress.step, self._files(), self._resumed.manifest if self._resumed else None)
 
     def note_resumed(self, checkpoint: StoredCheckpoint, progress: Progress) -> None:
         self._saved, self._early, self._resumed = progress, None, checkpoint
@@ -52,10 +63,9 @@ class Saver:
         """Whether this start has something that its checkpoint lacks: an edit, a new tensor, a new value."""
         if self._resumed is None or self._resumed.manifest.settings != self._settings:
             return True
-        files = self._resumed.manifest.files
-        return self._checksums() != {
-            n: f.checksum for n, f in files.items() if section_and_rank(n)[1] == self._ranks.rank
-        }
+        manifest, rank = self._resumed.manifest, self._ranks.rank
+        own = {name: entry for name, entry in manifest.files.items() if section_and_rank(name)[1] == rank}
+        return bool(differing_sections(self._files(), own, {} if rank else manifest.shared))
 
     def _save(self, progress: Progress, last: bool = False) -> Mapping[str, TensorFile]:
         self._writer.join()
@@ -73,7 +83,7 @@ class Saver:
             loose=captured.loose,
             curves=self._curves.marks(),
         )
-        if self._resumed and self._resumed.step == progress.step and _drops_tensors(files, self._resumed.manifest):
+        if self._resumed and self._resumed.step == progress.step and _drops_tensors(files, self._resumed):
             self._writer.keep_copy(progress.step)
         self._writer.write(draft, files, self._curves.open_files(), last)
         self._saved, self._marks, self._resumed, self._early = progress, draft.curves, None, None
@@ -107,8 +117,7 @@ class Saver:
 
     def amend(self, progress: Progress) -> bool:
         """Save the last step again if values or curves were added since. False if other tensors changed too."""
-        written, now = self._writer.checksums, self._checksums()
-        changed = {section_and_rank(name)[0] for name in {*written, *now} if written.get(name) != now.get(name)}
+        changed = differing_sections(self._files(), *self._writer.written)
         if "state" not in changed and self._marks == self._curves.marks():
             return True
         if changed - {"state"}:
@@ -118,11 +127,11 @@ class Saver:
         return True
 
 
-def _drops_tensors(files: Mapping[str, TensorFile], before: Manifest) -> bool:
+def _drops_tensors(files: Mapping[str, TensorFile], before: StoredCheckpoint) -> bool:
     """Whether saving the resumed step again, after an edit, would lose tensors of the chief's."""
-    now = {(name, key, entry[:2]) for name, file in files.items() for key, entry in file.entries.items()}
-    own = {name: listed for name, listed in before.files.items() if section_and_rank(name)[1] == 0}
-    return any((name, key, entry[:2]) not in now for name in own for key, entry in own[name].tensors.items())
+    now = {f"{section_and_rank(n)[0]}/{key}": e[:2] for n, file in files.items() for key, e in file.entries.items()}
+    own = {name: at.entry[:2] for name, at in before.index.items() if ".rank-" not in at.file}
+    return not own.items() <= now.items()
 
 
 class Writer:
@@ -145,7 +154,8 @@ class Writer:
         self._failure: tuple[int, BaseException] | None = None
         self._retry_at: float | None = None
         self._on_commit = on_commit
-        self.checksums: dict[str, str] = {}  # of this rank's files in the latest save
+        self.sharing = Sharing(folder.shared, console.warn) if settings.share_frozen and ranks.is_chief else None
+        self.written: tuple[Mapping[str, FileEntry], Mapping[str, SharedEntry]] = {}, {}  # by this rank, last
 
     def keep_copy(self, step: int) -> None:
         """Before a checkpoint is replaced by one that lacks some of its tensors."""
@@ -174,8 +184,11 @@ class Writer:
         self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
     ) -> None:
         try:
+            if self.sharing:
+                files, shared = self.sharing.share(draft.progress.step, files, staging.write_file)
+                draft = replace(draft, shared=shared, format=2 if shared else draft.format)
             part = staging.write_part(files)
-            self.checksums = {name: entry.checksum for name, entry in part.files.items()}
+            self.written = part.files, draft.shared
             if not self._ranks.is_chief:
                 return staging.hand_in(self._ranks.rank, part)
             for path in curves:

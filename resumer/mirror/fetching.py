@@ -15,7 +15,7 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
-from resumer.mirror import Reporter, curves, reconciling
+from resumer.mirror import Reporter, curves, reconciling, shared
 from resumer.mirror.link import Link
 from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import curve_files, history, rewind
@@ -131,6 +131,8 @@ class Fetch:
                 file.writelines(self._link.chunks(f"{copy.place}/{name}", copy.files[name]))
             disk.sync(path / name)
         disk.sync(path)
+        if copy.manifest:
+            shared.fetch(self._link, copy.manifest, self._folder.shared, self._reporter)
         return path
 
     def _staging(self, step: int, number: int) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
@@ -11,7 +12,7 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import CurveMark, DamageError, FileEntry, Manifest
 from resumer.config.schema import CheckpointSettings
 from resumer.errors import ResumerError, StorageError
-from resumer.mirror import Reporter, curves, reconciling, survey
+from resumer.mirror import Reporter, curves, reconciling, shared, survey
 from resumer.mirror.link import Link
 from resumer.mirror.stores import CHUNK
 from resumer.mirror.survey import Copy, MirrorState
@@ -33,6 +34,7 @@ class Publisher:
         self._copies: dict[int, Copy] = {}
         self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
         self._damaged: list[Manifest] = []
+        self._shared_in_use: set[str] | None = None  # when the shared files were last pruned
 
     @property
     def newest_step(self) -> int | None:
@@ -120,6 +122,10 @@ class Publisher:
             for step, reasons in self._reasons(set(self._copies), newest).items():
                 if not reasons:
                     self._remove(self._copies.pop(step))
+            in_use = [copy.manifest for copy in self._copies.values() if copy.manifest]
+            if (keys := {key for manifest in in_use for key in manifest.shared}) != self._shared_in_use:
+                shared.prune(self._link, in_use)
+                self._shared_in_use = keys
 
     def _send(self, manifest: Manifest) -> None:
         step = manifest.progress.step
@@ -142,6 +148,7 @@ class Publisher:
         place, old = survey.place_of(step), self._copies.get(step)
         if manifest.files.keys() != files.keys():
             raise DamageError("its files have changed")
+        shared.send(self._link, manifest, self._folder.shared, self._upload_file)
         if old and old.place == place:
             old = self._copies[step] = self._move(old, survey.replaced_place_of(step))
         for name, entry in manifest.files.items():
@@ -150,11 +157,15 @@ class Publisher:
         sizes = {name: entry.size for name, entry in manifest.files.items()} | {manifests.NAME: len(raw)}
         self._copies[step] = Copy(step, place, sizes, manifest)
         self._reporter.note(f"mirrored step {step}")
-        if old and old.manifest and old.manifest.files.get(_MODEL) != manifest.files.get(_MODEL):
+        if old and old.manifest and _weights(old.manifest) != _weights(manifest):
             # Not a second save of the step: two run folders went their own ways during an outage.
             self._set_aside([old], f"set-aside/{manifest.rewinds:04d}-diverged", {})
         elif old:
             self._remove(old)
+
+    def _upload_file(self, name: str, path: Path, entry: FileEntry) -> None:
+        with path.open("rb") as file:
+            self._link.write(name, _checked(file, path.name, entry), entry.size)
 
     def _move(self, copy: Copy, place: str) -> Copy:
         for name in sorted(copy.files, key=lambda name: name == manifests.NAME):
@@ -165,6 +176,10 @@ class Publisher:
     def _remove(self, copy: Copy) -> None:
         self._link.remove(f"{copy.place}/{manifests.NAME}")  # first, so that what a cut leaves is no checkpoint
         self._link.remove(copy.place)
+
+
+def _weights(manifest: Manifest) -> object:
+    return manifest.files.get(_MODEL), manifest.shared
 
 
 def _checked(file: BinaryIO, name: str, entry: FileEntry) -> Iterator[bytes]:

@@ -81,10 +81,7 @@ class FolderStore:
 
     def copy(self, source: str, target: str, size: int) -> None:
         with self._replacing(target) as partial:
-            try:
-                os.link(self._root / source, partial)  # safe, as no file here is ever changed in place
-            except OSError:
-                shutil.copyfile(self._root / source, partial)
+            shutil.copyfile(self._root / source, partial)  # not a link: a spare must not share its original's damage
 
     def remove(self, name: str) -> None:
         disk.remove(self._root / name)

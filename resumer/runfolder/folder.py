@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from resumer.checkpoint import disk, records
+from resumer.checkpoint import disk, records, shared
 from resumer.checkpoint.progress import PassedOver
 
 _CHECKPOINT = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -67,6 +67,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def shared(self) -> Path:
+        return self.checkpoints / shared.FOLDER
 
     @property
     def set_aside(self) -> Path:

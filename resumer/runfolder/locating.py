@@ -1,12 +1,14 @@
 """Finds and verifies the checkpoints that a path names. Takes no lock: a live run may be saving and pruning them."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint import shared
 from resumer.checkpoint.manifest import DamageError, Manifest
-from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.stored import StoredCheckpoint, verify_file
 from resumer.errors import CheckpointError
 from resumer.runfolder.folder import RunFolder, step_of
 from resumer.runfolder.search import open_verified
@@ -138,6 +140,24 @@ def examine_run(folder: RunFolder, checksums: bool) -> list[Finding]:
                 findings.append(finding)
         if findings or folder.steps().keys() == listed.keys():
             return findings
+
+
+def damaged_copies(findings: Iterable[Finding]) -> dict[Path, str]:
+    """What is wrong with copies of shared files, though the other copy keeps these checkpoints usable."""
+    entries = {
+        shared.folder_for(found.path) / name: entry
+        for found in findings
+        if found.manifest
+        for key, entry in found.manifest.shared.items()
+        for name in shared.copies(key)
+    }
+    damaged = {}
+    for path, entry in entries.items():
+        try:
+            verify_file(path, entry)
+        except DamageError as damage:
+            damaged[path] = str(damage)
+    return damaged
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

@@ -1,11 +1,14 @@
 """Which checkpoints stay, and why. Nothing else ever deletes one."""
 
-from collections.abc import Collection, Iterable
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from resumer.checkpoint import disk
-from resumer.checkpoint.manifest import Manifest
+from resumer.checkpoint import disk, shared
+from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.progress import Progress
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config.intervals import Interval
@@ -74,6 +77,19 @@ def prune(folder: RunFolder, newest: Manifest, rules: Rules) -> None:
             disk.remove(doomed)
             disk.rename(present[step], doomed)
             disk.remove(doomed)
+    if folder.shared.is_dir():
+        for name in shared.unused(os.listdir(folder.shared), chain([newest], _manifests(folder))):
+            disk.remove(folder.shared / name)
+
+
+def _manifests(folder: RunFolder) -> Iterator[Manifest]:
+    """Of the run's checkpoints, and of those set aside, which a rewind can bring back."""
+    asides = folder.set_aside.iterdir() if folder.set_aside.is_dir() else ()
+    # Not a glob, which takes a folder that it cannot list for an empty one.
+    set_aside = (path for aside in asides if aside.is_dir() for path in aside.iterdir())
+    for path in chain(folder.steps().values(), set_aside):
+        with suppress(DamageError):
+            yield StoredCheckpoint.open(path).manifest
 
 
 def _may_be_finite(path: Path) -> bool:
