@@ -15,6 +15,7 @@ from resumer.errors import ConfigError
 
 MAX_FILES = 32  # a config and all of its bases
 _BASE_KEYS = ("base", "_BASE_", "_base_")
+_INHERITED = "_inherited_"  # PaddleSeg's way to say that a mapping replaces the one below it
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -69,7 +70,7 @@ class _Layers:
                 if not isinstance(base, str | os.PathLike) or not (folder / base).is_file():
                     raise ConfigError(Places(places).describe(key, f"there is no file {folder / str(base)}"))
                 self.add_file(folder / base, chain)
-        own = _merged({}, {key: value for key, value in data.items() if key not in _BASE_KEYS})
+        own = _copied({key: value for key, value in data.items() if key not in _BASE_KEYS}, "", Places(places))
         self.data = _merged(self.data, with_references(own, lambda text: anchored(text, folder)), sections=True)
         self.places |= places
 
@@ -79,8 +80,12 @@ class _Layers:
             raise ConfigError(f"-o {override}: an override is key=value, such as train.epochs=5")
         if key in _BASE_KEYS:
             raise ConfigError(f"-o {override}: base can only be set in a config file")
-        value = document.parse(_quote_patterns(text), f"-o {override[:80]}").data
         *parents, last = key.split(".")
+        if last == _INHERITED:
+            raise ConfigError(
+                f"-o {override}: put it with the new keys, as in 'model={{{_INHERITED}: false, size: 2}}'"
+            )
+        value = _copied(document.parse(_quote_patterns(text), f"-o {override[:80]}").data, key, Places({"": "-o"}))
         node: Any = self.data
         for name in parents:
             slot = _slot(node, name, override)
@@ -90,6 +95,7 @@ class _Layers:
         if not parents and isinstance(value, dict) and isinstance(node.get(last), dict):
             value = _merged(node[last], value)
         else:
+            value = _merged({}, {last: value})[last]
             self.places = {old: place for old, place in self.places.items() if not old.startswith(key + ".")}
         node[_slot(node, last, override)] = value
         self.places[key] = "-o"
@@ -111,15 +117,27 @@ def _slot(node: Any, name: str, override: str) -> Any:
     raise ConfigError(f"-o {override}: there is no {name!r} inside {found}")
 
 
+def _copied(value: Any, key: str, places: Places) -> Any:
+    """As plain dicts and lists, with each `_inherited_` checked."""
+    if isinstance(value, Mapping):
+        return {name: _copied(item, f"{key}.{name}".lstrip("."), places) for name, item in value.items()}
+    if key.rpartition(".")[2] == _INHERITED and not isinstance(value, bool):
+        raise ConfigError(places.describe(key, f"must be true or false, not {value!r}"))
+    if isinstance(value, list):
+        return [_copied(item, f"{key}.{index}", places) for index, item in enumerate(value)]
+    return value
+
+
 def _merged(under: Mapping[str, Any], over: Mapping[str, Any], sections: bool = False) -> dict[str, Any]:
     """Mappings merge, all else is replaced; an empty section adds nothing. Neither argument is shared."""
-    merged = dict(under)
+    merged = dict(under) if over.get(_INHERITED, True) else {}
     for key, value in over.items():
-        below = under.get(key)
+        below = merged.get(key)
         if isinstance(value, Mapping):
             merged[key] = _merged(below if isinstance(below, Mapping) else {}, value)
         elif isinstance(value, list):
             merged[key] = [_merged({}, item) if isinstance(item, Mapping) else item for item in value]
         elif value is not None or not (sections and isinstance(below, Mapping)):
             merged[key] = value
+    merged.pop(_INHERITED, None)
     return merged

@@ -194,3 +194,28 @@ def test_the_copy_in_a_run_folder_loads_again_and_holds_no_credentials(tmp_path)
     secret = load(text, "checkpoint.mirror=s3://key:se/cret@bucket/run?token=abc")
     assert "mirror: s3://***@bucket/run?***" in recording.as_yaml(secret, tmp_path)
     assert recording.flat_settings(secret)["checkpoint.mirror"] == "s3://***@bucket/run?***"
+
+
+@pytest.mark.parametrize(
+    ("own", "overrides", "model"),
+    [
+        ("model: {_inherited_: False, type: B}", [], {"type": "B"}),
+        ("model: {_inherited_: False}", [], {}),
+        ("model: {_inherited_: True, type: B}", [], {"type": "B", "neck": {"width": 3}}),
+        ("model: {neck: {_inherited_: false, depth: 1}}", [], {"type": "A", "neck": {"depth": 1}}),
+        ("model: {_inherited_: false, new: [{_inherited_: false, a: 1}]}", [], {"new": [{"a": 1}]}),
+        ("_inherited_: false\ntrain: {steps: 1}", [], {}),
+        ("", ["model={_inherited_: false, type: B}"], {"type": "B"}),
+        ("", ["model.neck={_inherited_: false, depth: 1}"], {"type": "A", "neck": {"depth": 1}}),
+    ],
+)
+def test_a_mapping_that_is_not_inherited_replaces_that_of_the_base(tmp_path, own, overrides, model):
+    (tmp_path / "base.yml").write_text("train: {steps: 1}\nmodel: {type: A, neck: {width: 3}}")
+    assert load(f"_base_: base.yml\n{own}", *overrides).model == model
+
+
+def test_a_wrong_use_of_inherited_is_refused_with_its_place():
+    with pytest.raises(resumer.ConfigError, match=r"line 3: model\._inherited_: must be true or false"):
+        load("train: {steps: 1}\nmodel:\n  _inherited_: 'False'")
+    with pytest.raises(resumer.ConfigError, match="put it with the new keys"):
+        load("train: {steps: 1}", "model._inherited_=false")
