@@ -1,6 +1,7 @@
 """resumer diff"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from resumer.importing.comparison import Comparison, Mismatch, compare
 from resumer.importing.contents import Contents
 from resumer.wording import counted
 
+_SHOWN = 10
+
 
 @click.command("diff")
 @click.argument("a", type=click.Path(path_type=Path))
 @click.argument("b", type=click.Path(path_type=Path))
+@click.option("--all", "show_all", is_flag=True, help=f"List all differences, not {_SHOWN} of each kind.")
 @layout.json_option
-def command(a: Path, b: Path, as_json: bool) -> None:
+def command(a: Path, b: Path, show_all: bool, as_json: bool) -> None:
     """Compare two checkpoints. Exits 0 only if their tensors are identical, bit for bit, and 1 if not.
 
     \b
@@ -29,18 +33,34 @@ def command(a: Path, b: Path, as_json: bool) -> None:
     if as_json:
         layout.echo_json(_data(found))
     else:
-        layout.echo_lines(_lines(found))
+        layout.echo_lines(_lines(found, show_all))
     raise SystemExit(1 if found.mismatches else 0)
 
 
-def _lines(found: Comparison) -> list[str]:
-    lines = layout.columns([("A", *_side(found.a)), ("B", *_side(found.b))], indent="")
+def _lines(found: Comparison, show_all: bool) -> list[str]:
+    def section(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+        if show_all:
+            return layout.section(title, layout.columns(rows))
+        rest = [f"  ({len(rows) - _SHOWN} more; --all lists them)"] if len(rows) > _SHOWN else []
+        shown = [[layout.clipped(cell, 100) for cell in row] for row in rows[:_SHOWN]]
+        return layout.section(title, layout.columns(shown) + rest)
+
+    lines = [_verdict(found), *layout.columns([("A", *_side(found.a)), ("B", *_side(found.b))], indent="")]
     if found.weights_only:
         lines.append("Of resumer's checkpoint, only the model's weights are compared.")
     for title, edits in found.edits.items():
-        lines += layout.section(title.capitalize(), [f"  {edit}" for edit in edits])
-    lines += layout.section("Tensors", layout.columns([(one.name, *_how(one)) for one in found.mismatches]))
-    return [*lines, "", _verdict(found)]
+        lines += section(title.capitalize(), [[str(edit)] for edit in edits])
+    tensors = found.mismatches if show_all else sorted(found.mismatches, key=_importance)
+    return lines + section("Tensors", [(one.name, *_how(one)) for one in tensors])
+
+
+def _importance(one: Mismatch) -> tuple[bool, bool, float]:
+    """Other forms before other values, the model before the rest, and large differences before small ones."""
+    return one.differing is not None, not one.name.startswith("model/"), -_size(one)
+
+
+def _size(one: Mismatch) -> float:
+    return math.inf if math.isnan(one.largest or 0) else one.largest or 0
 
 
 def _side(side: Contents) -> tuple[str, str]:
@@ -60,9 +80,9 @@ def _verdict(found: Comparison) -> str:
     if not found.mismatches:
         return click.style(f"identical: {counted(found.tensors, 'tensor')}, bit for bit", "green")
     text = f"different: {len(found.mismatches)} of {counted(found.tensors, 'tensor')}"
-    if gaps := [(one.largest, one.name) for one in found.mismatches if one.largest is not None]:
-        largest, name = max(gaps, key=lambda gap: math.inf if math.isnan(gap[0]) else gap[0])
-        text += f"; the largest difference is {largest:.3g}, in {name}"
+    if measured := [one for one in found.mismatches if one.largest is not None]:
+        worst = max(measured, key=_size)
+        text += f"; the largest difference is {worst.largest:.3g}, in {worst.name}"
     return click.style(text, "red")
 
 

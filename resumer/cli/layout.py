@@ -1,4 +1,4 @@
-"""Text for the commands that report. Lines are never wrapped or cut, so they read alike on a terminal and in a pipe."""
+"""Text for the commands that report. Lines are never wrapped, so they read alike on a terminal and in a pipe."""
 
 import json
 import math
@@ -25,6 +25,17 @@ def columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: 
 
     cells = (map(padded, range(len(row)), row, sizes) for row, sizes in zip(rows, lengths, strict=True))
     return [(indent + "  ".join(row)).rstrip() for row in cells]
+
+
+def clipped(text: str, width: int) -> str:
+    """In one line of at most `width` cells. The middle goes, as paths and names differ at their ends."""
+    from rich.cells import cell_len, set_cell_size
+
+    text = " ".join(text.splitlines())
+    if cell_len(text) <= width:
+        return text
+    start = (width - 3) // 2
+    return f"{set_cell_size(text, start)}...{set_cell_size(text[::-1], width - 3 - start)[::-1]}"
 
 
 def section(title: str, lines: Sequence[str]) -> list[str]:

@@ -80,3 +80,13 @@ def test_only_a_pair_of_tensors_is_in_memory_at_a_time():
         assert tracemalloc.get_traced_memory()[1] < 64 * 256 * 256 * 4 / 2
     finally:
         tracemalloc.stop()
+
+
+def test_the_verdict_comes_first_and_only_the_largest_differences_follow():
+    np.savez("a.npz", **{f"w{n}": np.zeros(1) for n in range(700)}, gone=np.ones(1))
+    np.savez("b.npz", **{f"w{n}": np.full(1, n + 1.0) for n in range(700)})
+    lines = run("diff", "a.npz", "b.npz", code=1).splitlines()
+    assert lines[0] == "different: 701 of 701 tensors; the largest difference is 700, in w699"
+    assert [line.split()[0] for line in lines[5:]] == ["gone", *(f"w{n}" for n in range(699, 690, -1)), "(691"]
+    assert len(run("diff", "a.npz", "b.npz", "--all", code=1).splitlines()) == 5 + 701
+    assert run("diff", "a.npz", "a.npz").startswith("identical")
