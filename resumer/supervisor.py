@@ -78,7 +78,12 @@ class Supervisor:
     def _entered(self) -> Iterator[None]:
         engine = self._engine
         with self._watch.watching(), engine.running():
-            yield
+            try:
+                yield
+            except Exception as error:
+                if not engine.stops.explains(error):
+                    raise
+                engine.console.warn("the signal also ended a DataLoader's workers; the loop is left here")
             if engine.status == "finished" and not engine.had_finished:
                 engine.save_additions()
             elif engine.status == "running" and engine.leave_loop(self._watch.has_begun):
@@ -110,8 +115,8 @@ class Supervisor:
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._context.__exit__(kind, error, trace)
+    ) -> bool | None:
+        return self._context.__exit__(kind, error, trace)
 
     @property
     def global_step(self) -> int:

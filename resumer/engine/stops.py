@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from resumer.config.intervals import Interval
+from resumer.data import paddle_workers
 from resumer.distributed.lifetime import signals_to_handle
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
@@ -44,6 +45,14 @@ class Stops:
                 self.request("resumer stop")
         return self.reason
 
+    def explains(self, error: Exception) -> bool:
+        """Whether the signal that asked for this stop has caused the error too."""
+        return (
+            self.reason is not None
+            and self.reason.startswith((CTRL_C, "SIG"))
+            and paddle_workers.is_from_a_loader(error)
+        )
+
     def raise_deferred(self) -> None:
         """What the signal would have done at once."""
         if self.reason == CTRL_C:
@@ -65,7 +74,8 @@ class Stops:
 
         previous = {number: signal.signal(number, handle) for number in numbers}
         try:
-            yield
+            with paddle_workers.out_of_the_group():
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
