@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 
 from resumer.config.recording import redacted
 
+S3 = ("s3", "s3a")
 _LOGIN = re.compile(r"://([^/:@]*)(?::(.*))?@")  # greedy, as keys hold slashes
 
 
@@ -25,6 +26,10 @@ class Address:
     def shown(self) -> str:
         return redacted(self.text)
 
+    @property
+    def protocol(self) -> str:
+        return self.text.partition("://")[0]
+
     @cached_property
     def folder(self) -> Path | None:
         """None for anything that needs fsspec. Links are not followed, since a mount may hang."""
@@ -35,7 +40,7 @@ class Address:
         """The URL and the file system's options, which the query holds. s3fs reads no login from a URL itself."""
         url, _, query = self.text.partition("?")
         options = {key: _typed(value) for key, value in parse_qsl(query.replace("+", "%2B"))}
-        if url.startswith(("s3://", "s3a://")) and (login := _LOGIN.search(url)):
+        if self.protocol in S3 and (login := _LOGIN.search(url)):
             options |= {"key": unquote(login[1]), "secret": unquote(login[2] or "")}
             url = url.replace(login[0], "://", 1)
         return url, options

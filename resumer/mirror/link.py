@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from resumer.errors import ResumerError, StorageError
-from resumer.mirror.address import Address
-from resumer.mirror.stores import CHUNK, block_size, store_at
+from resumer.errors import ConfigError, ResumerError, StorageError
+from resumer.mirror.address import S3, Address
+from resumer.mirror.s3 import S3Store
+from resumer.mirror.stores import CHUNK, FolderStore, Store, UrlStore, block_size
 
 T = TypeVar("T")
 
@@ -20,6 +21,20 @@ _POLL = 0.1
 
 class MirrorError(StorageError):
     """The mirror failed or did not answer; it may do better later."""
+
+
+def _store_at(address: Address) -> Store:
+    """Makes no contact yet."""
+    if address.folder:
+        return FolderStore(address.folder)
+    if address.protocol == "oss":
+        raise ConfigError(
+            f"checkpoint.mirror {address.shown}: ossfs lists a place that it may not read as empty, so the run could "
+            "start from scratch unnoticed.\nUse the same bucket through OSS's S3 interface, with its keys in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY:\n"
+            "  s3://BUCKET/PATH?endpoint_url=https://s3.oss-REGION.aliyuncs.com&addressing_style=virtual&signature_version=s3"
+        )
+    return S3Store(address) if address.protocol in S3 else UrlStore(address)
 
 
 class _Call(Generic[T]):
@@ -56,7 +71,7 @@ class Link:
     """All that fails here raises MirrorError. `waiting` is called again and again while the mirror is being used."""
 
     def __init__(self, address: Address, waiting: Callable[[], None] = lambda: None) -> None:
-        self.shown, self._scrub, self._store = address.shown, address.scrub, store_at(address)
+        self.shown, self._scrub, self._store = address.shown, address.scrub, _store_at(address)
         self._waiting, self._closed = waiting, threading.Event()
 
     def close(self) -> None:

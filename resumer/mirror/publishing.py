@@ -1,7 +1,7 @@
 """Brings a mirror up to a run folder. A pass may be cut at any point: the next one does what is left."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,6 +33,7 @@ class Publisher:
         self._folder, self._link, self._settings, self._reporter = folder, link, settings, reporter
         self._copies: dict[int, Copy] = {}
         self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
+        self._curves_fail = False  # then they go last, and hold back no checkpoint
         self._damaged: list[Manifest] = []
         self._shared_in_use: set[str] | None = None  # when the shared files were last pruned
 
@@ -53,15 +54,23 @@ class Publisher:
         newest = own[max(own)] if own else None
         if self._copies and max(self._copies) > max(local, default=-1):
             raise AheadError(f"it is at step {self.newest_step}, further than {self._folder.shown}")
-        if max(own, default=-1) >= max(self._copies, default=-1):
-            marks, (rewinds, sent) = newest.curves if newest else {}, self._sent_curves
-            curves.send(self._link, found.curves, self._folder.path, marks, sent if rewinds == record.rewinds else {})
-            self._sent_curves = record.rewinds, marks
+        owes_curves = max(own, default=-1) >= max(self._copies, default=-1)
+        if owes_curves and not self._curves_fail:  # first, so that a checkpoint is not there without them
+            with suppress(StorageError, OSError):
+                self._send_curves(found.curves, newest, record.rewinds)
         if newest:
             for step, is_essential in self._missing(own, newest):
                 if is_essential or not is_outdated():
                     self._send(own[step])
         self._prune()
+        if owes_curves and self._curves_fail:
+            self._send_curves(curves.listed(self._link), newest, record.rewinds)
+
+    def _send_curves(self, files: Mapping[str, int], newest: Manifest | None, rewinds: int) -> None:
+        marks, (sent_at, sent) = newest.curves if newest else {}, self._sent_curves
+        self._curves_fail = True
+        curves.send(self._link, files, self._folder.path, marks, sent if sent_at == rewinds else {})
+        self._curves_fail, self._sent_curves = False, (rewinds, marks)
 
     def _agree(self, ours: RunRecord, found: MirrorState) -> RunRecord:
         """run.json goes first: from then on nothing that a rewind abandoned can come back."""

@@ -45,11 +45,6 @@ class Store(Protocol):
         """A file or a tree, if it is there."""
 
 
-def store_at(address: Address) -> Store:
-    """Makes no contact yet."""
-    return FolderStore(address.folder) if address.folder else UrlStore(address)
-
-
 class FolderStore:
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -105,7 +100,7 @@ class FolderStore:
 class UrlStore:
     def __init__(self, address: Address) -> None:
         self._url, self._options = address.for_fsspec()
-        protocol = self._url.partition("://")[0].rpartition("::")[2]
+        protocol = address.protocol.rpartition("::")[2]
         try:
             import fsspec
 
@@ -129,9 +124,11 @@ class UrlStore:
 
         for logger in map(logging.getLogger, _TALKATIVE):  # with Paddle loaded, the root logger prints INFO
             logger.setLevel(logger.level or logging.WARNING)
-        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
-        system, root = fsspec.core.url_to_fs(self._url, **options)
+        system, root = fsspec.core.url_to_fs(self._url, **self._client_options())
         return system, root.rstrip("/")
+
+    def _client_options(self) -> dict[str, Any]:
+        return {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
 
     @property
     def _system(self) -> Any:
@@ -145,7 +142,8 @@ class UrlStore:
         return self._path(name)
 
     def create(self) -> None:
-        self._place("")
+        self.write(".probe", [b"\n"], 1)  # a bucket that is missing, or closed to us, may list as empty
+        self.remove(".probe")
 
     def files(self, name: str) -> dict[str, int]:
         """Not `find`: on most file systems that takes a folder it cannot list for an empty one."""
@@ -186,10 +184,12 @@ class UrlStore:
             raise
 
     def copy(self, source: str, target: str, size: int) -> None:
-        try:
+        """By way of this machine if the service cannot copy. Some cannot for large files, and not all say so."""
+        with suppress(Exception):
             self._system.cp_file(self._path(source), self._place(target))
-        except NotImplementedError:
-            self.write(target, (self.read(source, at, min(at + CHUNK, size)) for at in range(0, size, CHUNK)), size)
+            if self.files(target) == {target: size}:
+                return
+        self.write(target, (self.read(source, at, min(at + CHUNK, size)) for at in range(0, size, CHUNK)), size)
 
     def remove(self, name: str) -> None:
         """File by file, since `rm` reads a path as a glob."""
@@ -198,5 +198,8 @@ class UrlStore:
             with suppress(FileNotFoundError):
                 self._system.rm_file(self._path(file))
         if name not in files:
-            with suppress(Exception):  # an object store has no folders
-                self._system.rmdir(self._path(name))
+            self._drop_folder(name)
+
+    def _drop_folder(self, name: str) -> None:
+        with suppress(Exception):  # an object store has none
+            self._system.rmdir(self._path(name))

@@ -1,8 +1,10 @@
+import os
 import threading
 
 import pytest
 
 from resumer.mirror import link, uploader
+from tests.mirror import servers
 from tests.mirror.mirrors import Faulty
 
 
@@ -25,3 +27,35 @@ def fault(monkeypatch):
     monkeypatch.setattr(Faulty, "released", threading.Event())
     yield lambda before: monkeypatch.setattr(Faulty, "before", staticmethod(before or (lambda *_: None)))
     Faulty.released.set()
+
+
+def _point_at(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in servers.environment(server.endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    server = servers.Rclone(tmp_path)
+    _point_at(server, monkeypatch)
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def _seaweedfs(tmp_path_factory):
+    server = servers.SeaweedFS(tmp_path_factory.mktemp("seaweedfs"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def strict_server(_seaweedfs, monkeypatch):
+    _point_at(_seaweedfs, monkeypatch)
+    _seaweedfs.client().makedirs("bucket", exist_ok=True)
+    return _seaweedfs

@@ -204,3 +204,16 @@ def test_a_login_and_a_query_become_options_and_are_scrubbed():
     assert address.for_fsspec() == ("s3://bucket/run", options)
     assert address.scrub("bad key AKIA1, se/cr+et? and t0k/en") == "bad key ***, *** and ***"
     assert Address("s3://bucket/run@2").for_fsspec() == ("s3://bucket/run@2", {})
+
+
+@pytest.mark.parametrize("operation", ["read", "write"])
+def test_a_curve_that_fails_holds_back_no_checkpoint(url, fault, monkeypatch, capsys, operation):
+    monkeypatch.setenv("RESUMER_MIRROR_WAIT", "0.5")
+    train("run", mirror=url, stop_at=3)
+    fault(lambda op, path: op == operation and path.endswith("metrics.jsonl") and down(op, path))
+    train("run", mirror=url, callbacks=[At({17: lambda: wait_for(file_of("mirror", 16, "manifest.json").exists)})])
+    assert "cannot update the mirror" in capsys.readouterr().err
+    fault(None)
+    monkeypatch.delenv("RESUMER_MIRROR_WAIT")
+    train("run", mirror=url)
+    toy.assert_same_run("mirror", "run")

@@ -1,85 +1,26 @@
-"""Against a real S3-compatible server, which each test starts on the loopback address."""
+"""Against real S3-compatible servers, which the tests start on the loopback address."""
 
 import os
-import shutil
 import signal
-import socket
-import subprocess
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from resumer.errors import StorageError
+from resumer.errors import ConfigError, StorageError
+from resumer.mirror.address import Address
 from resumer.mirror.link import Link
+from resumer.mirror.stores import CHUNK
 from tests import processes, toy
 from tests.mirror.mirrors import contents, file_of, lose, rewind, set_aside, train
+from tests.mirror.servers import KEY, SECRET, environment
 
-pytest.importorskip("s3fs")
-pytestmark = pytest.mark.skipif(
-    not shutil.which("rclone"), reason="the S3 tests need rclone on PATH as their server (conda-forge has it)"
-)
-
-KEY, SECRET = "dummy-key", "dummy/secret"
 STORED = Path("served/bucket/run")
 
 
-class Server:
-    def __init__(self, folder):
-        self.folder = folder
-        (folder / "served").mkdir()
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        self.endpoint = f"http://127.0.0.1:{self.port}"
-        self.url = f"s3://{KEY}:{SECRET}@bucket/run?endpoint_url={self.endpoint}"
-
-    def start(self):
-        options = ["--addr", f"127.0.0.1:{self.port}", "--auth-key", f"{KEY},{SECRET}", "--config", "", "--quiet"]
-        options += ["--cache-dir", self.folder / "cache"]
-        self.process = subprocess.Popen(["rclone", "serve", "s3", self.folder / "served", *options])
-        processes.wait_for(self._listens)
-
-    def _listens(self):
-        assert self.process.poll() is None, "rclone did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-def environment(endpoint):
-    """No file or service of the machine's may supply credentials or an endpoint."""
-    return {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_MAX_ATTEMPTS": "1",
-        "no_proxy": "127.0.0.1",
-    }
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    server = Server(tmp_path)
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in environment(server.endpoint).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    server.start()
-    yield server
-    server.kill()
-
-
 def test_an_empty_machine_continues_from_s3(server, undisturbed):
-    train("run", mirror=server.url, stop_at=6)  # the bucket does not exist yet
+    train("run", mirror=server.url, stop_at=6)
     lose("run")
     train("run", mirror=server.url, stop_at=14)
     assert rewind("run", "--to", 12, "--mirror", server.url).exit_code == 0
@@ -154,3 +95,69 @@ def test_an_upload_cut_by_the_machines_death_is_passed_over(server, undisturbed)
     assert toy.rows("run") == toy.rows(undisturbed)
     assert toy.tensor_bytes(undisturbed).items() <= toy.tensor_bytes("run").items()
     assert contents(STORED / "checkpoints") == contents("run/checkpoints")
+
+
+def test_curves_that_pass_a_page_are_still_sent(server):
+    """rclone gives the checksum of all of an object with any part of it, which botocore would hold against the part."""
+    train("run", "train.epochs=12", mirror=server.url, stop_at=60)
+    server.client().pipe_file("bucket/run/metrics.jsonl", (STORED / "metrics.jsonl").read_bytes())
+    assert (STORED / "metrics.jsonl").stat().st_size > 4096
+    with pytest.raises(Exception, match="checksum"):
+        server.client().cat_file("bucket/run/metrics.jsonl", start=1, end=100)
+    train("run", "train.epochs=12", mirror=server.url)
+    toy.assert_same_run(STORED, "run")
+
+
+def test_keys_that_are_limited_to_the_prefix_are_enough(strict_server, undisturbed):
+    url = strict_server.narrow_url
+    with pytest.raises(StorageError, match="Access Denied"):
+        train("run", mirror=url.replace("/team/", "/others/"))
+    train("run", mirror=url, stop_at=6)
+    lose("run")
+    train("run", mirror=url, stop_at=14)
+    assert rewind("run", "--to", 12, "--mirror", url).exit_code == 0
+    lose("run")
+    assert train("run", mirror=url).supervisor.resumed_from.step == 12
+    toy.assert_same_run("run", undisturbed)
+    link, parts = Link(Address(url)), [os.urandom(CHUNK), b"end"]
+    link.write("in-parts", parts, CHUNK + 3)
+    assert list(link.chunks("in-parts", CHUNK + 3)) == parts
+
+
+def test_keys_that_can_only_read_are_told_before_a_new_run(strict_server):
+    with pytest.raises(StorageError, match="Access Denied"):
+        train("run", mirror=strict_server.url.replace(f"{KEY}:", "reader:"))
+
+
+@pytest.mark.parametrize("name", ["server", "strict_server"])
+def test_a_mistyped_bucket_is_not_created(request, name):
+    server = request.getfixturevalue(name)
+    with pytest.raises(StorageError, match="there is no bucket 'bukcet'"):
+        train("run", mirror=server.url.replace("bucket", "bukcet"))
+    assert server.client().ls("") == ["bucket"]
+
+
+@pytest.mark.parametrize("name", ["server", "strict_server"])
+def test_a_listing_is_followed_over_its_pages_and_holds_no_neighbours(request, monkeypatch, name):
+    link, wanted = Link(Address(request.getfixturevalue(name).url)), {f"a/{n}/file": n for n in range(5)}
+    for file, size in {**wanted, "a.b": 1, "ab/file": 1}.items():
+        link.put(file, bytes(size))
+    call = link._store._system.call_s3
+    monkeypatch.setattr(link._store._system, "call_s3", lambda *names, **options: call(*names, **options, MaxKeys=2))
+    assert (link.files("a"), link.files("a.b"), link.files("b")) == (wanted, {"a.b": 1}, {})
+
+
+def test_a_file_too_large_for_the_services_copy_goes_by_way_of_this_machine(server, monkeypatch):
+    monkeypatch.setattr("s3fs.core.MANAGED_COPY_THRESHOLD", 10)  # rclone has no copy in parts
+    link, data = Link(Address(server.url)), os.urandom(100)
+    link.put("one", data)
+    link.copy("one", "two", len(data))
+    assert (STORED / "two").read_bytes() == data
+
+
+def test_oss_is_refused_with_a_way_round_that_the_client_takes(server):
+    with pytest.raises(ConfigError, match="S3 interface") as raised:
+        train("run", mirror=f"oss://bucket/run?endpoint={server.endpoint}")
+    options = str(raised.value).rpartition("aliyuncs.com")[2]
+    config = Link(Address(server.url + options))._store._system.connect().meta.config
+    assert (config.s3, config.signature_version) == ({"addressing_style": "virtual"}, "s3")
