@@ -34,6 +34,15 @@ def _interval(*units: str, may_be_zero: bool = False) -> Callable[[object], Inte
     return validate
 
 
+def _auto_or_interval(value: object) -> Interval | Literal["auto"]:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return _interval("steps", "epochs", "seconds")(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; or write auto") from None
+
+
 def _number(value: object) -> object:
     if isinstance(value, bool | str):
         raise ValueError(f"must be a number, not {'the text ' if isinstance(value, str) else ''}{value!r}")
@@ -51,6 +60,8 @@ def _listed(value: object) -> object:
 _AS_TEXT = PlainSerializer(str)
 _INTERVAL_SCHEMA = WithJsonSchema({"type": ["integer", "string"], "examples": [500, "2 epochs", "10 min"]})
 Every = Annotated[Interval, PlainValidator(_interval("steps", "epochs", "seconds")), _AS_TEXT, _INTERVAL_SCHEMA]
+_AUTO_SCHEMA = WithJsonSchema({"type": ["integer", "string"], "examples": ["auto", 500, "2 epochs", "10 min"]})
+EveryOrAuto = Annotated[Interval | Literal["auto"], PlainValidator(_auto_or_interval), _AS_TEXT, _AUTO_SCHEMA]
 Length = Annotated[Interval, PlainValidator(_interval("steps", "epochs", may_be_zero=True)), _AS_TEXT, _INTERVAL_SCHEMA]
 Duration = Annotated[Interval, PlainValidator(_interval("seconds")), _AS_TEXT, WithJsonSchema({"type": "string"})]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
@@ -160,8 +171,8 @@ class SchedulerSettings(OpenSection):
 
 
 class CheckpointSettings(Section):
-    every: Every | None = Interval(300, "seconds")
-    """How often to save. A stop, the end and a new best score are saved in any case."""
+    every: EveryOrAuto | None = Interval(300, "seconds")
+    """How often to save; `auto` spends about 1% of the time. A stop, the end and a new best are saved in any case."""
     keep_last: Count | None = 3
     """How many of the newest checkpoints to keep; null keeps all. The newest always stays."""
     keep_every: Every | None = None

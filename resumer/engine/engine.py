@@ -328,7 +328,8 @@ class Engine:
         if self.is_at_end or self._agreed.stop:
             self._conclude()
             return Next.END
-        due = self._is_milestone() | self.is_due("checkpoint", self.config.checkpoint.every)
+        every = self.config.checkpoint.every
+        due = self._is_milestone() | (every != "auto" and self.is_due("checkpoint", every))
         if self._progress.finished:  # an edit has made the run longer
             self._update(finished=False)
         self._saver.at_boundary(self._progress, due)
@@ -358,7 +359,7 @@ class Engine:
 
     def _agree(self) -> None:
         """Settle what holds for all ranks, with one message."""
-        stop, save, step = self.stop_reason(), self.writer.retry_due() or self._saver.requested, self._unlogged
+        stop, save, step = self.stop_reason(), self._saver.is_wanted(), self._unlogged
         metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
         agreed = RankMessage(stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored)
         if self.ranks.size > 1:
@@ -440,6 +441,7 @@ class Engine:
         self._cadence.advance(Moment(step, epoch, self._seconds if self.ranks.size == 1 else self._agreed.seconds))
         owed = tuple(task.name for task in self._tasks if self.is_due(task.name, task.every) or step in task.also_at)
         self._update(step=step, epoch=epoch, epoch_before=before.epoch, owed=owed)
+        self._saver.step_took(outcome.seconds)
         self.logbook.count(sum(batch.size for batch in outcome.batches), outcome.seconds)
         if self.ranks.size == 1:
             self._log_step(outcome.metrics)

@@ -6,6 +6,7 @@ import time
 from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config.schema import CheckpointSettings
+from resumer.engine import pace
 from resumer.errors import CheckpointError, ConfigError, StorageError
 from resumer.metrics.console import Console
 from resumer.mirror import survey
@@ -85,7 +86,8 @@ class Mirroring:
         if self._address and self._uploads is None:
             link = Link(self._address)
             publisher = Publisher(self._folder, link, self._settings, self._console)
-            self._uploads = publisher, Uploader(publisher, link, self._console)
+            rest = pace.rest_after_upload if self._settings.every == "auto" else lambda _: 0.0
+            self._uploads = publisher, Uploader(publisher, link, self._console, rest)
         if self._uploads:
             self._uploads[1].request()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from resumer.checkpoint import disk
 from resumer.checkpoint.manifest import CurveMark, FileEntry, Manifest, SharedEntry, section_and_rank
@@ -20,6 +21,7 @@ from resumer.config.schema import CheckpointSettings, Config
 from resumer.distributed.group import Ranks
 from resumer.engine import environment
 from resumer.engine.journal import Journal
+from resumer.engine.pace import Effort, Pace
 from resumer.errors import StorageError
 from resumer.metrics.console import Console
 from resumer.metrics.curves import Curves
@@ -42,6 +44,8 @@ class Saver:
         self._marks: Mapping[str, CurveMark] = {}
         self._resumed: StoredCheckpoint | None = None
         self._early: dict[str, str] | None = None  # checksums of a save that came before its step's boundary
+        self._pace = Pace(time.monotonic()) if config.checkpoint.every == "auto" and ranks.is_chief else None
+        self._steps = 0  # of this start
         self.requested = False
 
     def _files(self) -> Mapping[str, TensorFile]:
@@ -52,9 +56,21 @@ class Saver:
 
     def note_start(self, progress: Progress) -> None:
         """Training is about to begin, or to go on after a restore."""
-        if self._writer.sharing:
-            self._writer.join()
-            self._writer.sharing.begin(progress.step, self._files(), self._resumed.manifest if self._resumed else None)
+        self._writer.begin(progress.step, self._files, self._resumed.manifest if self._resumed else None)
+
+    def step_took(self, seconds: float) -> None:
+        self._steps += 1
+        if self._pace:
+            self._pace.step_took(seconds)
+
+    def is_wanted(self) -> bool:
+        """Whether this rank asks all for a save at this boundary. With `every: auto`, the chief keeps the time."""
+        if self._writer.retry_due() or self.requested:
+            return True
+        if not self._pace or not (effort := self._writer.effort):
+            return False
+        self._pace.save_ended(effort)
+        return self._pace.is_due(time.monotonic(), lambda: sum(file.size for file in self._files().values()))
 
     def note_resumed(self, checkpoint: StoredCheckpoint, progress: Progress) -> None:
         self._saved, self._early, self._resumed = progress, None, checkpoint
@@ -69,6 +85,7 @@ class Saver:
 
     def _save(self, progress: Progress, last: bool = False) -> Mapping[str, TensorFile]:
         self._writer.join()
+        began = time.monotonic()
         captured, record = self._parts.capture(), self._journal.record
         files = captured.files(self._ranks.rank)
         draft = Manifest(
@@ -86,6 +103,8 @@ class Saver:
         if self._resumed and self._resumed.step == progress.step and _drops_tensors(files, self._resumed):
             self._writer.keep_copy(progress.step)
         self._writer.write(draft, files, self._curves.open_files(), last)
+        if self._pace:
+            self._pace.save_began(began, held=time.monotonic() - began)
         self._saved, self._marks, self._resumed, self._early = progress, draft.curves, None, None
         return files
 
@@ -101,6 +120,8 @@ class Saver:
         was_early = self._early is not None
         if requested or ((due or was_early) and self._is_outdated(progress)):
             self._save(progress)
+        elif self._steps == 1:  # the optimizer now has its slots
+            self._writer.prepare(self._files)
         self._early = None
 
     def save_last(self, progress: Progress) -> None:
@@ -154,8 +175,21 @@ class Writer:
         self._failure: tuple[int, BaseException] | None = None
         self._retry_at: float | None = None
         self._on_commit = on_commit
-        self.sharing = Sharing(folder.shared, console.warn) if settings.share_frozen and ranks.is_chief else None
+        self._sharing = Sharing(folder.shared, console.warn) if settings.share_frozen and ranks.is_chief else None
         self.written: tuple[Mapping[str, FileEntry], Mapping[str, SharedEntry]] = {}, {}  # by this rank, last
+        self.effort: Effort | None = Effort()  # of the latest save; None while it is under way, and if it failed
+
+    def begin(self, step: int, files: Callable[[], Mapping[str, TensorFile]], resumed: Manifest | None) -> None:
+        self.join()
+        if self._sharing:
+            self._sharing.begin(step, files(), resumed)
+        self.prepare(files)
+
+    def prepare(self, files: Callable[[], Mapping[str, TensorFile]]) -> None:
+        """Get the memory for a copy ready, so that the first save holds training no longer than the others."""
+        if self._settings.background and not self._thread:
+            with suppress(MemoryError, OSError):
+                self._buffer.prepare(files())
 
     def keep_copy(self, step: int) -> None:
         """Before a checkpoint is replaced by one that lacks some of its tensors."""
@@ -168,24 +202,30 @@ class Writer:
         """Returns once the live tensors may change. Nothing trains after the `last` save, so it needs no copy."""
         self.join()
         self.retry_due()
-        self._attempts, self._failure, self._retry_at = self._attempts + 1, None, None
+        self._attempts, self._failure, self._retry_at, self.effort = self._attempts + 1, None, None, None
         staging = Staging(self._folder.checkpoint(draft.progress.step), self._attempts, self._abandoned)
         if self._settings.background and not last:
             with suppress(MemoryError, OSError):  # with no room for a copy, the save still happens
                 captured = self._buffer.capture(files)
-                self._thread = threading.Thread(target=self._write, args=(staging, draft, captured, curves))
+                self._thread = threading.Thread(target=self._write_beside, args=(staging, draft, captured, curves))
                 return self._thread.start()
         self._write(staging, draft, files, curves)
         if self._failure and not isinstance(self._failure[1], OSError):
             raise self._failure[1]
+        self.effort = None if self._failure else Effort()
         return None
+
+    def _write_beside(self, *save: Any) -> None:
+        began = time.monotonic()
+        self._write(*save)
+        self.effort = None if self._failure else Effort(time.monotonic() - began, time.thread_time())
 
     def _write(
         self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
     ) -> None:
         try:
-            if self.sharing:
-                files, shared = self.sharing.share(draft.progress.step, files, staging.write_file)
+            if self._sharing:
+                files, shared = self._sharing.share(draft.progress.step, files, staging.write_file)
                 draft = replace(draft, shared=shared, format=2 if shared else draft.format)
             part = staging.write_part(files)
             self.written = part.files, draft.shared
@@ -257,4 +297,4 @@ class Writer:
         finally:
             self._abandoned.set()
             self.join()
-            self._buffer = SnapshotBuffer()
+            self._buffer.release()

@@ -1,6 +1,7 @@
 """Runs passes in the background: one after each request, and again after a failure."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from resumer.errors import ResumerError, StorageError
@@ -12,10 +13,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _HURRIED_PAUSE = 1.0, 60.0, 2.0
 
 
 class Uploader:
-    """Requests that come during a pass are served by one more, so a slow mirror skips checkpoints and never queues."""
+    """Requests that come during a pass are served by one more, so a slow mirror skips checkpoints and never queues.
 
-    def __init__(self, publisher: Publisher, link: Link, reporter: Reporter) -> None:
-        self._publisher, self._link, self._reporter = publisher, link, reporter
+    `rest` gives the seconds to wait after an upload, from the seconds that it took.
+    """
+
+    def __init__(self, publisher: Publisher, link: Link, reporter: Reporter, rest: Callable[[float], float]) -> None:
+        self._publisher, self._link, self._reporter, self._rest = publisher, link, reporter, rest
         self._changed = threading.Condition()
         self._asked = self._served = 0
         self._hurried = self._closed = False
@@ -51,12 +55,14 @@ class Uploader:
     def _run(self) -> None:
         pause = _FIRST_PAUSE
         while self._wait(lambda: self._asked > self._served):
-            asked = self._asked
+            asked, had, began = self._asked, self._publisher.newest_step, time.monotonic()
             if self._attempt(asked):
                 pause = _FIRST_PAUSE
                 with self._changed:
                     self._served = asked
                     self._changed.notify_all()
+                if self._publisher.newest_step != had:
+                    self._wait(lambda: self._hurried, self._rest(time.monotonic() - began))
             else:
                 self._wait(lambda: self._hurried, pause)
                 self._wait(lambda: False, min(pause, _HURRIED_PAUSE) if self._hurried else 0)

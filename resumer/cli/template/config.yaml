@@ -12,4 +12,6 @@ optimizer: {name: AdamW, learning_rate: 1e-2}
 scheduler: {name: CosineAnnealingDecay, warmup: 1 epoch}
 
 validate: {every: 3 epochs, monitor: accuracy, mode: max}
-checkpoint: {every: 5 min}    # and on Ctrl-C, on SIGTERM, at a new best score, and at the end
+checkpoint:
+  every: auto             # and on Ctrl-C, on SIGTERM, at a new best score, and at the end
+  share_frozen: true      # tensors that do not change are written once
