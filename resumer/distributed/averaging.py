@@ -1,53 +1,51 @@
-"""Averages gradients over the ranks through `paddle.DataParallel`, once per update."""
+"""Averages gradients over the ranks, once per update."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
 
+from resumer.distributed.group import Ranks, join
 from resumer.errors import ConfigError
 from resumer.state import gradients
 
-
-class _Carrier(paddle.nn.Layer):
-    """Holds the parameters and passes a loss through, so the user's model is called as it is, in any way.
-
-    The anchor takes part in every backward pass. That makes a rank without samples join the averaging, and its
-    gradient tells all ranks whether any of them had a loss that was not finite.
-    """
-
-    def __init__(self, parameters: Sequence[paddle.Tensor]) -> None:
-        super().__init__()
-        self.carried = paddle.nn.ParameterList(parameters)
-        self.anchor = self.create_parameter([1], dtype="float32", is_bias=True)
-
-    def forward(self, loss: paddle.Tensor) -> paddle.Tensor:
-        return loss
+_BUCKET = 32 * 2**20  # bytes; smaller tensors are joined, since each collective has a price of its own
 
 
-class Averaging:
-    def __init__(self) -> None:
-        # A reducer knows a fixed set of parameters, and its hooks stay on them, so each is kept for good.
-        self._reducers: dict[tuple[int, ...], tuple[_Carrier, Any]] = {}
+@paddle.no_grad()
+def average(ranks: Ranks, tensors: Sequence[paddle.Tensor]) -> None:
+    """Replace each tensor's values by their mean over the ranks. The device is not waited for."""
+    for bucket in _buckets(tensors):
+        if len(bucket) == 1:
+            paddle.distributed.all_reduce(bucket[0].scale_(1 / ranks.size))
+            continue
+        joined = paddle.concat([tensor.reshape([-1]) for tensor in bucket]).scale_(1 / ranks.size)
+        paddle.distributed.all_reduce(joined)
+        for tensor, mean in zip(bucket, joined.split([math.prod(t.shape) for t in bucket]), strict=True):
+            tensor.copy_(mean.reshape(tensor.shape), False)
 
-    def backward(self, loss: paddle.Tensor | None, parameters: Sequence[paddle.Tensor], sound: bool) -> bool:
-        """A step's last backward pass. Says whether `sound` holds on every rank."""
-        trainable = [parameter for parameter in parameters if not parameter.stop_gradient]
-        key = tuple(map(id, trainable))
-        if key not in self._reducers:
-            new = _Carrier(trainable)
-            self._reducers[key] = new, paddle.DataParallel(new, find_unused_parameters=True)
-        carrier, parallel = self._reducers[key]
-        total = carrier.anchor.sum() * float(not sound)
-        # The reducer averages only what this pass reaches, which must include what earlier micro-batches reached.
-        for parameter, gradient in gradients.present(trainable):
-            if gradient.is_dense():
-                total = total + parameter.sum().astype("float32") * 0.0
-        parallel(total if loss is None else loss.sum() + total.astype(loss.dtype)).backward()
-        all_sound = carrier.anchor.grad.item() == 0
-        gradients.clear([carrier.anchor])
-        return all_sound
+
+def _buckets(tensors: Sequence[paddle.Tensor]) -> Iterator[list[paddle.Tensor]]:
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket: list[paddle.Tensor] = []
+        filled = 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            size = math.prod(tensor.shape) * tensor.element_size()
+            if bucket and filled + size > _BUCKET:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append(tensor)
+            filled += size
+        yield bucket
+
+
+def reached(ranks: Ranks, parameters: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+    """The parameters that have a gradient on any rank."""
+    own = {id(parameter) for parameter, _ in gradients.present(parameters)}
+    anywhere = set().union(*ranks.exchange({i for i, parameter in enumerate(parameters) if id(parameter) in own}))
+    return [parameters[index] for index in sorted(anywhere)]
 
 
 def sharded(optimizer: Any, ranks: int) -> Any:
@@ -63,5 +61,6 @@ def sharded(optimizer: Any, ranks: int) -> Any:
             "upgrade Paddle, or install 'protobuf<7'"
         )
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
+    join().meet()
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
     return fleet.distributed_optimizer(optimizer)

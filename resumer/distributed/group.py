@@ -2,22 +2,25 @@
 
 import io
 import os
-import pickle
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import paddle
 from paddle import distributed
 
+from resumer.distributed.channel import Channel, connect
 from resumer.distributed.lifetime import die_with_parent
-from resumer.errors import ResumerError
+from resumer.errors import ConfigError, ResumerError
 
 T = TypeVar("T")
-_MESSAGE = 2048  # a step's message fits, so it takes one collective; a longer one takes a second
+_BACK_ENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}  # a plug-in's is xccl
+
+
+class _Interruption(NamedTuple):
+    error: Exception
 
 
 @dataclass(frozen=True)
@@ -26,22 +29,27 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    channel: Channel = field(default_factory=Channel)
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
 
     def exchange(self, message: T) -> list[T]:
-        """Every rank's message, in the order of the ranks."""
-        if self.size == 1:
-            return [message]
-        body = pickle.dumps(message)
-        packet = len(body).to_bytes(8, "little") + body
-        packets = _gather(packet[:_MESSAGE], _MESSAGE)
-        longest = 8 + max(int.from_bytes(other[:8], "little") for other in packets)
-        if longest > _MESSAGE:
-            packets = _gather(packet, longest)
-        return [pickle.loads(other[8:]) for other in packets]
+        """Every rank's message, in the order of the ranks. Waits for as long as the others live."""
+        messages = self.channel.exchange(message)
+        for other in messages:
+            if isinstance(other, _Interruption):
+                raise other.error
+        return messages
+
+    def meet(self) -> None:
+        """Call it before one of Paddle's collectives, which would give up on a rank that is busy for long."""
+        self.exchange(None)
+
+    def interrupt(self, error: Exception) -> None:
+        """Have the other ranks raise this error from their next exchange."""
+        self.channel.exchange(_Interruption(error))
 
     def by_chief(self, work: Callable[[], T]) -> T:
         """The chief does `work`. Every rank gets its result, or raises its error and so ends with its exit code."""
@@ -50,24 +58,16 @@ class Ranks:
             try:
                 outcome = work()
             except ResumerError as error:
-                self.exchange(error)
+                self.interrupt(error)
                 raise
-        outcome = self.exchange(outcome)[0]
-        if isinstance(outcome, ResumerError):
-            raise outcome
-        return outcome
+        return self.exchange(outcome)[0]
 
     def broadcast(self, tensors: Iterable[paddle.Tensor]) -> None:
         """Give the tensors the chief's values."""
         if self.size > 1:
+            self.meet()
             for tensor in tensors:
                 distributed.broadcast(tensor.detach(), src=0)
-
-
-def _gather(packet: bytes, length: int) -> list[bytes]:
-    gathered: list[paddle.Tensor] = []
-    distributed.all_gather(gathered, paddle.to_tensor(np.frombuffer(packet.ljust(length, b"\0"), np.uint8).copy()))
-    return [tensor.numpy().tobytes() for tensor in gathered]
 
 
 @cache
@@ -77,7 +77,22 @@ def join() -> Ranks:
         return Ranks()
     die_with_parent(os.getppid(), even_if_hung=True)  # Paddle's ranks survive a kill -9 of their launcher
     if not distributed.is_initialized():
-        os.environ.setdefault("PADDLE_DISTRI_BACKEND", "nccl" if paddle.get_device().startswith("gpu") else "gloo")
+        kind = paddle.get_device().partition(":")[0]
+        if kind != "cpu":
+            _choose_card(kind)
+        os.environ.setdefault("PADDLE_DISTRI_BACKEND", _BACK_ENDS.get(kind, "xccl"))
         with redirect_stderr(io.StringIO()):  # a table of flags
             distributed.init_parallel_env()
-    return Ranks(distributed.get_rank(), distributed.get_world_size())
+    rank, size = distributed.get_rank(), distributed.get_world_size()
+    return Ranks(rank, size, connect(rank, size))
+
+
+def _choose_card(kind: str) -> None:
+    """Each rank takes the card of its number on this machine, unless its launcher has named one."""
+    card = os.environ.setdefault(f"FLAGS_selected_{kind}s", os.environ.get("PADDLE_LOCAL_RANK", "0")).split(",")[0]
+    cards = [name for name in paddle.device.get_available_device() if name.partition(":")[0] == kind]
+    if int(card) >= max(len(cards), 1):
+        raise ConfigError(
+            f"a rank needs {kind}:{card}, but this machine has only {', '.join(cards) or kind}\n"
+            "Start one process for each card, or train on the CPU:  -o device=cpu"
+        )

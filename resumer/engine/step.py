@@ -41,7 +41,7 @@ class Step:
     ) -> None:
         self._config, self._live, self._ranks = config, live, ranks
         self._feeds, self._schedules, self._guard = feeds, schedules, guard
-        self.updater = Updater(live, config.train, ranks.size)
+        self.updater = Updater(live, config.train, ranks)
         self._began = time.monotonic()
         self._share, self._samples = Share(), 0
         self._leaves_ranks_idle = False

@@ -116,8 +116,10 @@ def environments(ranks: int) -> list[dict[str, str]]:
         **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
     }
     numbered = ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE")
+    inherited = [name for name in os.environ if name.startswith("FLAGS_selected_")]  # all ranks would share that card
+    cards = ("FLAGS_selected_gpus", "FLAGS_selected_xpus", *inherited)
     return [
-        shared | dict.fromkeys((*numbered, "FLAGS_selected_gpus"), str(rank)) | {"PADDLE_CURRENT_ENDPOINT": endpoint}
+        shared | dict.fromkeys((*numbered, *cards), str(rank)) | {"PADDLE_CURRENT_ENDPOINT": endpoint}
         for rank, endpoint in enumerate(endpoints)
     ]
 

@@ -15,7 +15,7 @@ from resumer.distributed.lifetime import signals_held
 from resumer.launch.child_status import DUMP_SIGNAL, ChildStatus
 
 _DYING_WORDS = re.compile(rb"terminate called|libc\+\+abi: terminating")
-_LOST_A_PEER = re.compile(r"gloo/transport/|TCP (receive|send) error")
+_LOST_A_PEER = re.compile(r"another rank has ended|gloo/transport/|TCP (receive|send) error")
 _DUMP_WAIT = 2.0
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import paddle
 
 from resumer.errors import ConfigError
+from resumer.state import readings
 
 _ARRAYS = (paddle.Tensor, np.ndarray)
 _NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
 
 def scalars(metrics: Mapping[Any, Any], origin: str) -> dict[str, Any]:
-    """Each metric as a float, or as a tensor that stays on its device until the number is needed."""
+    """Each metric as a float, or as a reading that stays on its device until the number is needed."""
     return {name: _scalar(name, value, origin) for name, value in metrics.items()}
 
 
@@ -24,16 +25,18 @@ def _scalar(name: Any, value: Any, origin: str) -> Any:
     if isinstance(value, _ARRAYS):
         if math.prod(value.shape) != 1:
             raise ConfigError(f"{origin}: {name!r} has shape {list(value.shape)}, but a metric is one number")
-        if isinstance(value, paddle.Tensor) and not value.place.is_cpu_place():
-            return value.detach().clone()
+        if isinstance(value, paddle.Tensor):
+            return readings.of(value)
         value = value.item()
+    if isinstance(value, readings.Reading):
+        return value
     if not isinstance(value, _NUMBERS):
         raise ConfigError(f"{origin}: {name!r} is a {type(value).__name__}, but a metric is one number")
     return float(value)
 
 
 def floats(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value if isinstance(value, float) else float(value.item()) for name, value in metrics.items()}
+    return {name: float(value) for name, value in metrics.items()}
 
 
 class Means:

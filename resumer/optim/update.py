@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import paddle
 
 from resumer.config.mistakes import suggestion
 from resumer.config.schema import TrainSettings
-from resumer.distributed.averaging import Averaging
+from resumer.distributed import averaging
+from resumer.distributed.group import Ranks
 from resumer.errors import ConfigError
 from resumer.optim import precision
-from resumer.state import gradients
+from resumer.state import gradients, readings
 from resumer.state.live import LiveObjects
 from resumer.state.optimizers import LiveOptimizer
+
+_Loss = tuple[paddle.Tensor, SupportsFloat]
 
 
 class Share(NamedTuple):
@@ -25,16 +28,16 @@ class Share(NamedTuple):
 
 
 class Updater:
-    def __init__(self, live: LiveObjects, settings: TrainSettings, ranks: int) -> None:
+    def __init__(self, live: LiveObjects, settings: TrainSettings, ranks: Ranks) -> None:
         self._live, self._amp, self._largest_norm = live, settings.amp, settings.clip_grad_norm
         self.loss_scale = precision.LossScale() if settings.amp and settings.amp.dtype == "float16" else None
-        self._averaging = Averaging() if ranks > 1 and not live.layers.are_wrapped else None
-        self._ranks_hear_of_losses = ranks == 1 or self._averaging is not None
+        self._ranks = ranks
         self._targets: dict[str | None, tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]] = {}
-        self._unsound: set[str | None] = set()
+        self._losses: dict[str | None, list[_Loss]] = {}  # since the last update of that name
         self._overflowed = False
         self.updates = 0  # in this step, made or dropped
         self.backward_passes = 0
+        self.holds_up_others = False  # other ranks may be inside one of the update's collectives
         self.metrics: dict[str, float] = {}
 
     def _target(self, name: str | None) -> tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]:
@@ -62,46 +65,55 @@ class Updater:
         """
         optimizers, parameters, others = self._target(name)
         with precision.autocast(self._amp, enable=False):
-            with gradients.untouched(others) if others else nullcontext():
-                self._backward(loss, name, parameters, share)
+            self.backward_passes += 1
+            if loss is not None:
+                with gradients.untouched(others) if others else nullcontext():
+                    self._backward(loss, share.weight)
+                self._losses.setdefault(name, []).append((loss.detach(), readings.of(loss)))
             if not share.last:
                 return None
+            losses = self._over_all_ranks(self._losses.pop(name, []), parameters)
             self.updates += 1
             try:
-                return None if dropped else self._update(name, optimizers, parameters)
+                problem = None if dropped else self._update(name, optimizers, parameters, losses)
             finally:
-                self._unsound.discard(name)
                 gradients.clear(parameters)
+            self.holds_up_others = False
+            return problem
 
-    def _backward(
-        self, loss: paddle.Tensor | None, name: str | None, parameters: Sequence[paddle.Tensor], share: Share
-    ) -> None:
-        self.backward_passes += 1
-        scaled = loss
-        if loss is not None:
-            factor = share.weight * (self.loss_scale.scale if self.loss_scale else 1.0)
-            if self.loss_scale and loss.dtype == paddle.float16:
-                loss = loss.astype("float32")
-            scaled = loss if factor == 1 else loss * factor
-        if self._averaging and share.last:
-            sound = name not in self._unsound and (loss is None or math.isfinite(loss.item()))
-            sound = self._averaging.backward(scaled, parameters, sound)
-        else:
-            assert loss is not None and scaled is not None
-            scaled.backward()
-            sound = math.isfinite(loss.item()) or not self._ranks_hear_of_losses
-        if not sound:
-            self._unsound.add(name)
+    def _backward(self, loss: paddle.Tensor, weight: float) -> None:
+        factor = weight * (self.loss_scale.scale if self.loss_scale else 1.0)
+        if self.loss_scale and loss.dtype == paddle.float16:
+            loss = loss.astype("float32")
+        (loss if factor == 1 else loss * factor).backward()
+
+    def _over_all_ranks(self, losses: Sequence[_Loss], parameters: Sequence[paddle.Tensor]) -> list[SupportsFloat]:
+        """Average the gradients. Gives the losses to judge the update by, which must be the same on every rank."""
+        if self._ranks.size == 1:
+            return [reading for _, reading in losses]
+        if self._live.layers.are_wrapped:  # the user's DataParallel has done the averaging
+            return []
+        reached = averaging.reached(self._ranks, parameters)
+        self.holds_up_others = True
+        total = sum((loss.astype("float32").reshape([1]) for loss, _ in losses), paddle.zeros([1], "float32"))
+        averaging.average(self._ranks, [total, *map(gradients.filled_in, reached)])
+        return [readings.of(total)]
 
     def _update(
-        self, name: str | None, optimizers: Sequence[LiveOptimizer], parameters: Sequence[paddle.Tensor]
+        self,
+        name: str | None,
+        optimizers: Sequence[LiveOptimizer],
+        parameters: Sequence[paddle.Tensor],
+        losses: Sequence[SupportsFloat],
     ) -> str | None:
-        if name in self._unsound:
-            return "loss"
         if self.loss_scale:
             gradients.scale(parameters, 1 / self.loss_scale.scale)
-        norm = gradients.norm(parameters)
-        if not math.isfinite(norm):
+        # The step's one wait for the device. It brings the losses and the metrics along.
+        norm = gradients.norm(parameters) if self._largest_norm else 0.0
+        are_finite = math.isfinite(norm) if self._largest_norm else gradients.are_finite(parameters)
+        if not all(map(math.isfinite, losses)):
+            return "loss"
+        if not are_finite:
             if self.loss_scale and self.loss_scale.can_shrink:
                 self._overflowed = True
                 return None
@@ -109,7 +121,7 @@ class Updater:
         if self._largest_norm:
             self.metrics[f"grad_norm/{name}" if name else "grad_norm"] = norm
             if norm > self._largest_norm * 0.999:  # below that, Paddle's factor is exactly one
-                gradients.clip_to(parameters, self._largest_norm)
+                gradients.clip_to(parameters, self._largest_norm, norm)
         for optimizer in optimizers:
             optimizer.step()
         return None
@@ -119,6 +131,10 @@ class Updater:
         if self.loss_scale and self.updates:
             self.metrics["loss_scale"] = self.loss_scale.scale
             self.loss_scale.update(self._overflowed)
-        metrics, self.metrics = self.metrics, {}
-        self.updates, self.backward_passes, self._overflowed = 0, 0, False
+        metrics = self.metrics
+        self.forget_step()
         return metrics
+
+    def forget_step(self) -> None:
+        self.updates, self.backward_passes, self._overflowed = 0, 0, False
+        self.metrics, self._losses = {}, {}

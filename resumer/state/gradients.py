@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import paddle
-from paddle.nn import clip
+
+from resumer.state import memory, readings
 
 _HALVES = (paddle.float16, paddle.bfloat16)
-
-
-def _dense(gradient: paddle.Tensor) -> paddle.Tensor:
-    if gradient.is_selected_rows():  # from a sparse Embedding
-        gradient = clip.get_tensor_from_selected_rows(clip.merge_selected_rows(gradient))
-    return gradient.astype("float32") if gradient.dtype in _HALVES else gradient
+_QUICK_TO_COPY = 4096  # elements
 
 
 def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -21,31 +18,66 @@ def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, pa
     return [(p, gradient) for p in parameters if not p.stop_gradient and (gradient := p._grad_ivar()) is not None]
 
 
+def _values(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The gradient's own memory as a dense tensor. A sparse Embedding's has one row for each use of an entry."""
+    return gradient._get_tensor_from_selected_rows() if gradient.is_selected_rows() else gradient.detach()
+
+
+def _summands(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The values whose squares make up the norm, in a type that can hold those."""
+    values = _values(paddle._C_ops.merge_selected_rows(gradient) if gradient.is_selected_rows() else gradient)
+    return values.astype("float32") if values.dtype in _HALVES else values
+
+
 def norm(parameters: Iterable[paddle.Tensor]) -> float:
-    """The global norm. It is finite exactly if every gradient is."""
-    gradients = [_dense(gradient).detach() for _, gradient in present(parameters)]
-    squares = list(map(paddle._C_ops.squared_l2_norm, gradients))
-    if squares and not squares[0].place.is_cpu_place():  # wait for the device once, not once a tensor
+    """The global norm. It is finite exactly if every gradient is. Only one gradient at a time is widened."""
+    gradients = [gradient for _, gradient in present(parameters)]
+    squares = [paddle._C_ops.squared_l2_norm(_summands(gradient)) for gradient in gradients]
+    if squares and not squares[0].place.is_cpu_place():
         squares = [paddle.add_n([square.astype("float32") for square in squares])]
-    total = sum(square.item() for square in squares)
+    total = sum(float(readings.of(square)) for square in squares)
     if math.isinf(total):  # perhaps only the squares overflowed
-        total = sum(gradient.astype("float64").square().sum().item() for gradient in gradients)
+        wide = [readings.of(_summands(gradient).astype("float64").square().sum()) for gradient in gradients]
+        total = sum(map(float, wide))
     return math.sqrt(total)
+
+
+def are_finite(parameters: Sequence[paddle.Tensor]) -> bool:
+    return all(_is_plainly_finite(gradient) for _, gradient in present(parameters)) or math.isfinite(norm(parameters))
+
+
+def _is_plainly_finite(gradient: paddle.Tensor) -> bool:
+    """The usual case on a CPU, which NumPy answers in less time than it takes to call one of Paddle's operations."""
+    if not (gradient.is_dense() and gradient.place.is_cpu_place() and gradient.dtype == paddle.float32):
+        return False
+    values = gradient.numpy() if gradient._numel() < _QUICK_TO_COPY else memory.bytes_of(gradient).view(np.float32)
+    return math.isfinite(np.vdot(values, values))
 
 
 @paddle.no_grad()
 def scale(parameters: Iterable[paddle.Tensor], factor: float) -> None:
     for _, gradient in present(parameters):
-        gradient.scale_(factor)
+        _values(gradient).scale_(factor)
 
 
 @paddle.no_grad()
-def clip_to(parameters: Iterable[paddle.Tensor], largest: float) -> None:
-    """Paddle's own clipping, over all parameters at once; given to an optimizer it would clip group by group."""
+def clip_to(parameters: Iterable[paddle.Tensor], largest: float, present_norm: float) -> None:
+    """Over all parameters at once; given to an optimizer, Paddle's clipping would go group by group."""
     pairs = present(parameters)
+    if any(gradient.is_selected_rows() or gradient.dtype in _HALVES for _, gradient in pairs):
+        # Paddle would square in half precision, which overflows at a norm of 256. On Windows it fails on sparse ones.
+        scale([p for p, _ in pairs if getattr(p, "need_clip", True)], min(largest / present_norm, 1.0))
+        return
     for (_, gradient), (_, clipped) in zip(pairs, paddle.nn.ClipGradByGlobalNorm(largest)(pairs), strict=True):
         if clipped is not gradient:
             gradient.copy_(clipped, False)
+
+
+def filled_in(parameter: paddle.Tensor) -> paddle.Tensor:
+    """The memory of its gradient, which is first made dense if it is sparse, and zero if there is none."""
+    if (gradient := parameter._grad_ivar()) is None or gradient.is_selected_rows():
+        parameter.backward(paddle.zeros_like(parameter))  # assigning to `grad` cannot change its kind
+    return parameter._grad_ivar().detach()
 
 
 def clear(parameters: Iterable[paddle.Tensor]) -> None:

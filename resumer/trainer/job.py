@@ -102,6 +102,8 @@ class Job:
                     raise ConfigError(
                         f'train_step must return a loss, or a dict that has "loss"; it gave {list(metrics)}'
                     )
+                others = scalars({name: v for name, v in metrics.items() if name != "loss"}, "train_step")
+                metrics = {**metrics, **others}  # so that the update's wait for the device brings them too
                 self._supervisor.minimize(metrics["loss"])
             metrics = scalars(metrics, "train_step")
             means.add(metrics, piece.size)

@@ -1,0 +1,46 @@
+"""Single numbers from a device. A copy to the host waits for all queued work, so one copy brings all that are due."""
+
+from typing import SupportsFloat
+
+import paddle
+
+_NARROW = (paddle.float32, paddle.float16, paddle.bfloat16, paddle.bool)
+
+
+class Reading:
+    """A number that stays on its device until `float()` asks for it, or for any other reading."""
+
+    def __init__(self, tensor: paddle.Tensor) -> None:
+        self.value: float | None = None
+        _unread.append((self, tensor.detach().reshape([1]).clone()))
+
+    def __float__(self) -> float:
+        if self.value is None:
+            _read_all()
+        assert self.value is not None
+        return self.value
+
+
+_unread: list[tuple[Reading, paddle.Tensor]] = []
+
+
+def _read_all() -> None:
+    due = list(_unread)
+    dtype = "float32" if all(tensor.dtype in _NARROW for _, tensor in due) else "float64"  # which some cards lack
+    values = paddle.concat([tensor.astype(dtype) for _, tensor in due]).numpy().tolist()
+    for (reading, _), value in zip(due, values, strict=True):
+        reading.value = value
+    del _unread[: len(due)]
+
+
+def of(tensor: paddle.Tensor) -> SupportsFloat:
+    """The present value of a tensor with one element."""
+    if tensor.place.is_cpu_place():
+        return float(tensor.item())
+    if tensor.is_leaf:  # such as a parameter, which an update changes unseen
+        return Reading(tensor)
+    # A loss is read for the guard, and then given again as a metric.
+    version, reading = getattr(tensor, "_resumer_reading", (None, None))
+    if reading is None or version != tensor.inplace_version:
+        _, reading = tensor._resumer_reading = tensor.inplace_version, Reading(tensor)
+    return reading
