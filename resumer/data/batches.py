@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumer.data import collation, seeding
+from resumer.data import collation, seeding, slots
 from resumer.data.recipe import Arrays, Recipe
 
 
@@ -87,5 +87,5 @@ class Loader:
                 return Piece(collation.to_host(samples), offset, len(items))
         else:
             samples = [dataset[index] for index in items]
-        data = collation.to_host(recipe.collate(samples)) if recipe.collate else collation.collate(samples)
+        data = collation.to_host(recipe.collate(samples)) if recipe.collate else collation.collate(samples, slots.empty)
         return Piece(data, offset, len(items))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from resumer.data import slots
 from resumer.errors import ConfigError
 from resumer.state import memory
 
@@ -15,25 +16,34 @@ def _rebuilt(like: Any, items: Any) -> Any:
     return type(like)(*items) if hasattr(like, "_fields") else tuple(items) if isinstance(like, tuple) else list(items)
 
 
-def collate(samples: Sequence[Any], where: str = "sample") -> Any:
-    """Stack arrays, tensors and numbers, list texts, and keep the shape of the tuples and dicts around them."""
+def _stacked(arrays: Sequence[Any], empty: Callable[..., np.ndarray] | None) -> np.ndarray:
+    if empty is None or any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
+        return np.stack(arrays)
+    return np.stack(arrays, out=empty((len(arrays), *arrays[0].shape), np.result_type(arrays[0].dtype)))
+
+
+def collate(samples: Sequence[Any], empty: Callable[..., np.ndarray] | None = None, where: str = "sample") -> Any:
+    """Stack arrays, tensors and numbers, list texts, and keep the shape of the tuples and dicts around them.
+
+    `empty` makes the arrays to stack into.
+    """
     first = samples[0]
     try:
         if isinstance(first, str | bytes | None):
             return list(samples)
         if isinstance(first, np.ndarray | np.generic):
-            return np.stack(samples)  # type: ignore[arg-type]
+            return _stacked(samples, empty)
         if isinstance(first, paddle.Tensor):
-            return np.stack([sample.numpy() for sample in samples])
+            return _stacked([sample.numpy() for sample in samples], empty)
         if isinstance(first, int | float | complex):
             stacked = np.array(samples)  # Python has no float32, so its floats take Paddle's default type
             wanted = {"f": paddle.get_default_dtype(), "i": "int64"}.get(stacked.dtype.kind, stacked.dtype)
             return stacked.astype(wanted, copy=False)
         if isinstance(first, Mapping):
-            return {key: collate([sample[key] for sample in samples], f"{where}[{key!r}]") for key in first}
+            return {key: collate([sample[key] for sample in samples], empty, f"{where}[{key!r}]") for key in first}
         if isinstance(first, tuple | list):
             columns = enumerate(zip(*samples, strict=True))
-            return _rebuilt(first, [collate(column, f"{where}[{index}]") for index, column in columns])
+            return _rebuilt(first, [collate(column, empty, f"{where}[{index}]") for index, column in columns])
     except (ValueError, KeyError):
         problem = "differs in shape, length or keys from sample to sample"
     else:
@@ -58,7 +68,11 @@ def to_host(batch: Any) -> Any:
 
 
 def _tensor(leaf: Any) -> Any:
-    return memory.from_array(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" else leaf
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+        return leaf
+    if slots.is_lent(leaf) and paddle.get_device() == "cpu":  # no copy: the tensor's memory keeps the array alive
+        return paddle.Tensor(leaf, paddle.CPUPlace(), False, True, None, True)
+    return memory.from_array(leaf)
 
 
 def to_device(batch: Any) -> Any:

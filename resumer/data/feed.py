@@ -7,7 +7,7 @@ from typing import Any
 
 from resumer.data import orders, seeding, streams
 from resumer.data.batches import Batch, Loader, Position
-from resumer.data.workers import prefetched
+from resumer.data.workers import Workers
 from resumer.errors import ConfigError
 from resumer.state.tracked import has_state, set_state
 
@@ -23,6 +23,8 @@ class Feed:
         self._keeper = keeper if has_state(keeper) else None
         self._origin = self._live_state()
         self._epoch: Generator[Batch, None, None] | None = None
+        count = min(self._recipe.workers, 1) if self._recipe.is_stream else self._recipe.workers
+        self._workers = Workers(count, self._recipe.prepare_worker)
         self.position = Position()
 
     def _live_state(self) -> Any:
@@ -38,7 +40,8 @@ class Feed:
         return at if at.offset else at._replace(length=self.length(), state=self._live_state())
 
     def return_to(self, position: Position) -> None:
-        self.close()
+        if self._epoch is not None:  # its workers are in the middle of it
+            self.close()
         self.position = position
         self._set_state(position.state)
 
@@ -109,7 +112,8 @@ class Feed:
             raise
         self.position = batch.after
         if batch.after.offset == 0:
-            self.close()
+            self._leave_epoch()
+            self._workers.end_epoch()
             self._set_state(batch.after.state)  # a worker's copy of a stream did the reading
         return batch
 
@@ -127,6 +131,10 @@ class Feed:
         raise ConfigError(f"{self._what} is empty")
 
     def close(self) -> None:
+        self._leave_epoch()
+        self._workers.close()
+
+    def _leave_epoch(self) -> None:
         if self._epoch is not None:
             self._epoch.close()
             self._epoch = None
@@ -151,11 +159,11 @@ class Feed:
         tasks: Iterator[tuple[Any, ...]]
         if recipe.is_stream:
             self._set_state(None if is_start else at.state)
-            work, tasks, workers = streams.StreamReader(self.loader, at), repeat(()), min(recipe.workers, 1)
+            work, tasks = streams.StreamReader(self.loader, at), repeat(())
         else:
             indices = self._sampled.batches(at) if self._sampled else orders.computed(recipe, at)
-            work, tasks, workers = self.loader.load, _tasks(at._replace(state=None), indices), recipe.workers
-        batches = prefetched(work, tasks, workers, recipe.prepare_worker) if workers else (work(*t) for t in tasks)
+            work, tasks = self.loader.load, _tasks(at._replace(state=None), indices)
+        batches = self._workers.results(work, tasks) if self._workers.count else (work(*t) for t in tasks)
         put_back = streams.keep_lists(recipe.dataset) if recipe.is_stream and self._keeper is None else lambda: None
         try:
             for batch in iter(lambda: next(batches, None), None):

@@ -1,7 +1,7 @@
 """Processes that load batches ahead.
 
 Paddle's DataLoader will not do: its prefetch thread races for the global generators, its workers die of a signal to
-the group, and they outlive a killed parent with files in /dev/shm. These talk through pipes and hold nothing else.
+the group, and they outlive a killed parent with files in /dev/shm. These hold nothing that has a name.
 """
 
 import multiprocessing
@@ -15,11 +15,14 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from itertools import cycle
-from typing import Any
+from multiprocessing import reduction, util
+from typing import Any, NamedTuple
 
 import paddle
 
+from resumer.data import slots
 from resumer.distributed.lifetime import STOP_SIGNALS, die_with_parent, signals_held
 from resumer.errors import ResumerError
 
@@ -28,6 +31,14 @@ _AHEAD = 2  # batches per worker
 
 class WorkerTraceback(Exception):
     """The cause given to an exception from a worker: its traceback there."""
+
+
+class _Job(NamedTuple):
+    """What the workers do in one epoch."""
+
+    work: Callable[..., Any]
+    prepare: Callable[[int], None] | None
+    default_dtype: str
 
 
 def _context() -> Any:
@@ -39,72 +50,144 @@ def _context() -> Any:
     return multiprocessing.get_context("fork" if chosen == "fork" else "spawn")
 
 
-def prefetched(
-    work: Callable[..., Any], tasks: Iterator[tuple[Any, ...]], count: int, prepare: Callable[[int], None] | None
-) -> Generator[Any, None, None]:
-    """`work(*task)` for each task in order, done ahead by `count` processes. Closing the iterator ends them."""
-    context, workers = _context(), []
-    try:
-        for number in range(count):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, work, prepare, number, os.getpid()), daemon=True)
-            with signals_held(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)  # it uses none of them
-                process.start()
-                workers.append((process, ours))
-            theirs.close()
-        pending: deque[Any] = deque()
-        for task, worker in zip(tasks, cycle(workers), strict=False):
-            _talk(worker, lambda connection, task=task: connection.send(task))  # type: ignore[misc]
+class Workers:
+    """Each epoch's workers see `work`, and all that it reaches, as it is when that epoch begins.
+
+    Forked ones are forked anew. Spawned ones would have to import the program again, so they stay and get a new copy.
+    """
+
+    def __init__(self, count: int, prepare: Callable[[int], None] | None) -> None:
+        self.count, self._prepare = count, prepare
+        self._workers: list[_Worker] = []
+        self._stay = False
+
+    def results(self, work: Callable[..., Any], tasks: Iterator[tuple[Any, ...]]) -> Generator[Any, None, None]:
+        """One epoch: `work(*task)` for each task in order, done ahead."""
+        self._hand_out(_Job(work, self._prepare, paddle.get_default_dtype()))
+        pending: deque[_Worker] = deque()
+        for task, worker in zip(tasks, cycle(self._workers), strict=False):
+            worker.ask(task)
             pending.append(worker)
-            if len(pending) > _AHEAD * count:
-                yield _result(pending.popleft())
+            if len(pending) > _AHEAD * self.count:
+                yield pending.popleft().result()
         while pending:
-            yield _result(pending.popleft())
-    finally:
-        for process, _ in workers:
-            process.kill()
-        for process, connection in workers:
-            process.join()
-            connection.close()
+            yield pending.popleft().result()
+
+    def _hand_out(self, job: _Job) -> None:
+        context = _context()
+        if context.get_start_method() == "spawn":
+            if not self._stay:
+                self._start(context, None)
+            with suppress(RuntimeError):  # a lock or a shared value can be handed over only as a process starts
+                for worker in self._workers:
+                    worker.assign(job)
+                return
+        self._start(context, job)
+
+    def _start(self, context: Any, job: _Job | None) -> None:
+        self.close()
+        for number in range(self.count):
+            with signals_held():
+                self._workers.append(_Worker(context, number, job))
+        self._stay = job is None
+
+    def end_epoch(self) -> None:
+        """After its last batch."""
+        if not self._stay:
+            self.close()
+
+    def close(self) -> None:
+        workers, self._workers, self._stay = self._workers, [], False
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.join()
 
 
-def _talk(worker: Any, say: Callable[[Any], Any]) -> Any:
-    process, connection = worker
-    try:
-        return say(connection)
-    except (EOFError, OSError):
-        process.join(5)
-        hint = "; it was killed, perhaps because memory ran out" if process.exitcode == -9 else ""
-        raise ResumerError(f"a data worker died with exit code {process.exitcode}{hint}") from None
+class _Worker:
+    """One process, as its parent sees it."""
+
+    def __init__(self, context: Any, number: int, job: _Job | None) -> None:
+        self._connection, theirs = context.Pipe()
+        self._slots = slots.Slots.create()
+        self._asked: deque[int] = deque()  # the slot of each task that has no result yet
+        arguments = (theirs, self._slots, job, number, os.getpid())
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)  # it uses none of them
+            self._process.start()
+        theirs.close()
+        # Also as Python exits, which would otherwise send a SIGTERM that the worker ignores, and wait for ever.
+        self.kill = util.Finalize(self, self._process.kill, exitpriority=0)
+
+    def assign(self, job: _Job) -> None:
+        while self._asked:  # a stream was asked for more than its epoch had
+            self._talk(self._connection.recv_bytes)
+            self._asked.popleft()
+        self._talk(self._connection.send, bytes(reduction.ForkingPickler.dumps(job)))
+
+    def ask(self, task: tuple[Any, ...]) -> None:
+        self._asked.append(min(set(range(slots.COUNT)) - self._lent() - set(self._asked)))
+        self._talk(self._connection.send, (self._asked[-1], task))
+
+    def result(self) -> Any:
+        packed = self._talk(self._connection.recv_bytes)
+        is_short = len(self._lent()) >= slots.COUNT - _AHEAD - 1  # the user keeps batches, and tasks need slots too
+        value, trace = slots.Unpacker(packed, self._slots, self._asked.popleft(), copy=is_short).load()
+        if trace is not None:
+            raise value from WorkerTraceback("\n" + trace)
+        return value
+
+    def _lent(self) -> set[int]:
+        return self._slots.lent() if self._slots else set()
+
+    def _talk(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except (EOFError, OSError):
+            self._process.join(5)
+            code = self._process.exitcode
+            hint = "; it was killed, perhaps because memory ran out" if code == -9 else ""
+            raise ResumerError(f"a data worker died with exit code {code}{hint}") from None
+
+    def join(self) -> None:
+        self._process.join()
+        self._connection.close()
 
 
-def _result(worker: Any) -> Any:
-    value, trace = pickle.loads(_talk(worker, lambda connection: connection.recv_bytes()))
-    if trace is not None:
-        raise value from WorkerTraceback("\n" + trace)
-    return value
-
-
-def _serve(connection: Any, work: Callable[..., Any], prepare: Any, number: int, parent: int) -> None:
+def _serve(connection: Any, memory: slots.Slots | None, job: _Job | bytes | None, number: int, parent: int) -> None:
+    paddle.set_device("cpu")  # a forked process cannot use its parent's device, and a spawned one must not fill it
     for number_of_signal in STOP_SIGNALS:  # the parent decides when a worker ends
         signal.signal(number_of_signal, signal.SIG_IGN)
     die_with_parent(parent)
     paddle.disable_static()  # a fork from any thread but the main one takes dynamic mode with it
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_send, args=(connection, outbox), daemon=True).start()
+    work = None
     while True:
         try:
-            task = connection.recv()
+            message = connection.recv()
         except (EOFError, OSError):
             os._exit(0)
+        if isinstance(message, bytes):
+            job, work = message, None
+            continue
+        slot, task = message
+        slots.packer.set(packer := slots.Packer(memory, slot))
         try:
-            if prepare:
-                prepare(number)
-                prepare = None
-            outbox.put(pickle.dumps((work(*task), None), pickle.HIGHEST_PROTOCOL))
+            if work is None:
+                work, job = _prepared(job, number), None
+            outbox.put(packer.pack((work(*task), None)))
         except Exception as error:
             outbox.put(_packed(error))
+
+
+def _prepared(given: Any, number: int) -> Callable[..., Any]:
+    job: _Job = pickle.loads(given) if isinstance(given, bytes) else given
+    paddle.set_default_dtype(job.default_dtype)
+    if job.prepare:
+        job.prepare(number)
+    return job.work
 
 
 def _send(connection: Any, outbox: "queue.SimpleQueue[bytes]") -> None:
@@ -119,8 +202,7 @@ def _send(connection: Any, outbox: "queue.SimpleQueue[bytes]") -> None:
 def _packed(error: Exception) -> bytes:
     trace = "".join(traceback.format_exception(error))
     try:
-        packed = pickle.dumps((error, trace))
-        pickle.loads(packed)
+        pickle.loads(pickle.dumps(error))
     except Exception:
-        return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
-    return packed
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    return slots.Packer(None, 0).pack((error, trace))
