@@ -40,8 +40,7 @@ class Feed:
         return at if at.offset else at._replace(length=self.length(), state=self._live_state())
 
     def return_to(self, position: Position) -> None:
-        if self._epoch is not None:  # its workers are in the middle of it
-            self.close()
+        self.pause()
         self.position = position
         self._set_state(position.state)
 
@@ -129,6 +128,11 @@ class Feed:
             size = self._recipe.batch_size
             raise ConfigError(f"{self._what} is empty or shorter than one batch of {size} (drop_last is set)")
         raise ConfigError(f"{self._what} is empty")
+
+    def pause(self) -> None:
+        """Stop loading. Spawned workers stay, unless they are in the middle of an epoch."""
+        if self._epoch is not None:
+            self.close()
 
     def close(self) -> None:
         self._leave_epoch()

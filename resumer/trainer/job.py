@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,8 @@ class Job:
             try:
                 yield engine
             finally:
+                if self.validation:
+                    self.validation.feed.close()
                 if engine.status in ("finished", "stopped"):
                     self._emit("on_end")
 
@@ -150,7 +152,8 @@ class Job:
     def evaluate(self) -> dict[str, float]:
         if not self.validation:
             raise ConfigError(f"{type(self._trainer).__name__} must define val_data(self) to be evaluated")
-        outcome = self.validation.run(Feed.take, lambda: None, self._check_monitor)
+        with closing(self.validation.feed):
+            outcome = self.validation.run(Feed.take, lambda: None, self._check_monitor)
         assert not isinstance(outcome, str)
         return outcome
 

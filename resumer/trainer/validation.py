@@ -90,7 +90,7 @@ class Validation:
     @contextmanager
     def _setting(self) -> Iterator[None]:
         with self._model.in_eval_mode(), ExitStack() as stack:
-            stack.callback(self.feed.close)
+            stack.callback(self.feed.pause)
             stack.callback(self._reset_metrics)
             if self._ranks.size > 1:
                 for index in range(len(self._metrics)):
