@@ -14,6 +14,7 @@ from pydantic import (
     PlainValidator,
     PrivateAttr,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 
@@ -55,6 +56,18 @@ def _text(value: object) -> object:
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _or_else(expected: str) -> WrapValidator:
+    """One message for a value of several possible types, in place of one for each."""
+
+    def validate(value: object, usual: Callable[[object], object]) -> object:
+        try:
+            return usual(value)
+        except ValueError:
+            raise ValueError(f"must be {expected}, not {value!r}") from None
+
+    return WrapValidator(validate)
 
 
 _AS_TEXT = PlainSerializer(str)
@@ -212,17 +225,23 @@ class ValidateSettings(Section):
 class LogSettings(Section):
     every: Every = Interval(10, "steps")
     """How often to write a row of training metrics."""
+    visualdl: bool = False
+    """Write the curves in VisualDL's format too. Needs the extra `visualdl`."""
 
 
 class InitSettings(Section):
-    source: Location | None = Field(None, alias="from")
-    """A checkpoint of resumer or another tool to start from. Read only while the run has none of its own."""
+    source: Annotated[Location | list[Location] | None, _or_else("a path, or a list of paths")] = Field(
+        None, alias="from"
+    )
+    """A checkpoint to start from, or a list of one and its adapters. Read only while the run has none of its own."""
     state: Literal["weights", "all"] = "weights"
     """`all` also carries over optimizer slots, the step and the schedule's position."""
     skip: Patterns = Field(default_factory=list)
     """Patterns of tensors that keep their fresh values."""
     rename: dict[str, str] = Field(default_factory=dict)
     """Names in the file to names in the model; `*` carries over."""
+    transpose: Annotated[Literal["auto"] | bool | Patterns, _or_else("auto, true, false or patterns")] = "auto"
+    """Linear weights in PyTorch's layout: `auto` tells from the file; or `true`, `false`, or patterns of those."""
 
 
 class ResumeSettings(Section):

@@ -1,5 +1,6 @@
 """`init.from`: a run's first weights, and perhaps its first step, from another run or another tool."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from resumer.config.schema import Config
 from resumer.data.feeds import Feeds
 from resumer.engine.restore import Restored, Restorer
 from resumer.importing import opening
-from resumer.importing.matching import Target, Transfer, match
+from resumer.importing.matching import Target, Transfer
+from resumer.importing.matching.adapters import stacked
+from resumer.importing.matching.request import Request
 from resumer.optim.schedule import Schedules
 from resumer.state import memory
 from resumer.state.layers import is_statistic
@@ -24,44 +27,69 @@ def initialise(
     """`progress` is that of a run at its very start."""
     settings = config.init
     assert settings.source is not None
-    path = Path(settings.source).expanduser()
-    own = opening.own_checkpoint(path)
-    is_plain = settings.state == "all" and not settings.skip and not settings.rename
-    if own and is_plain and not restorer.differences(own):
-        return restorer.fork(own)
+    names = [settings.source] if isinstance(settings.source, str) else settings.source
+    if len(names) > 1 and settings.state == "all":
+        raise config.mistake("init.state", "all takes one checkpoint, and init.from names several; use weights")
+    paths = [Path(name).expanduser() for name in names]
+    owns = [opening.own_checkpoint(path) for path in paths]
+    is_plain = (
+        settings.state == "all" and not (settings.skip or settings.rename) and settings.transpose in ("auto", False)
+    )
+    if owns[0] and is_plain and not restorer.differences(owns[0]):
+        return restorer.fork(owns[0])
     optimizer = None
     if settings.state == "all":
         if len(live.main_optimizers) != 1 or live.program:
             problem = "all takes one dynamic-graph optimizer, or else a resumer run that fits as it is; use weights"
             raise config.mistake("init.state", problem)
         optimizer = live.optimizers[live.main_optimizers[0]].kind.partition("(")[0]
-    source = opening.as_foreign(own, optimizer is not None) if own else opening.read_foreign(path)
-    transfer = match(source, targets(live), skip=settings.skip, rename=settings.rename, optimizer=optimizer)
+    sources = [
+        opening.as_foreign(own, optimizer is not None) if own else opening.read_foreign(path)
+        for path, own in zip(paths, owns, strict=True)
+    ]
+    transfer = stacked(sources, Request(targets(live), settings.skip, settings.rename, settings.transpose), optimizer)
     _load_weights(live, transfer)
     if optimizer:
         _load_slots(live, transfer)
         feeds.skip(transfer.step)
         progress = replace(progress, step=transfer.step, epoch=feeds.main.position.epoch if feeds.main else 0)
         schedules.begin_at(progress.step, progress.epoch, transfer.schedule_position)
-    return Restored(progress, lines=[f"from {redacted(settings.source)}:", *transfer.report])
+    lines = [f"from {', '.join(map(redacted, names))}:", *transfer.report]
+    return Restored(progress, lines=lines, warnings=transfer.warnings)
 
 
 def targets(live: LiveObjects) -> list[Target]:
     """The model's tensors, as the matching wants them described."""
     if live.program:
         forms = {name.removeprefix("model/"): form for name, form in live.program.forms().items()}
-        return [Target(name, shape, dtype, (), True) for name, (dtype, shape) in forms.items()]
-    owners, found = dict(live.layers.sublayers()), []
-    first_names: dict[int, str] = {}
-    for full_name, tensor in live.layers.tensors().items():
-        section, _, name = full_name.partition("/")
-        if section == "model":
-            owner = owners.get(f"model/{name[: name.rfind('.') + 1]}")
-            kinds = tuple(kind.__name__ for kind in type(owner).__mro__)
-            first, (dtype, shape) = first_names.setdefault(id(tensor), name), memory.form_of(tensor)
-            alias_of = None if first == name else first
-            found.append(Target(name, shape, dtype, kinds, not is_statistic(name, tensor), alias_of))
-    return found
+        return [
+            Target(name, shape, dtype, (), True, is_linear=bool(re.fullmatch(r"(linear|fc)_\d+\.w_0", name)))
+            for name, (dtype, shape) in forms.items()
+        ]
+    tensors = {n.removeprefix("model/"): t for n, t in live.layers.tensors().items() if n.startswith("model/")}
+    layers = dict(live.layers.sublayers())
+    owners = {name: type(layers.get(f"model/{name[: name.rfind('.') + 1]}")) for name in tensors}
+    not_linear = {id(tensor) for name, tensor in tensors.items() if not _is_linear_weight(name, owners[name])}
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return [
+        Target(
+            name,
+            shape=tuple(tensor.shape),
+            dtype=memory.dtype_of(tensor),
+            kinds=tuple(kind.__name__ for kind in owners[name].__mro__),
+            trainable=not is_statistic(name, tensor),
+            alias_of=None if first_names[id(tensor)] == name else first_names[id(tensor)],
+            is_linear=tensor.ndim == 2 and id(tensor) not in not_linear,
+            is_frozen=tensor.stop_gradient,
+        )
+        for name, tensor in tensors.items()
+    ]
+
+
+def _is_linear_weight(name: str, owner: type) -> bool:
+    """Of Paddle's own Linear layers, parallel and quantised ones included. The one in `paddle.compat` is [out, in]."""
+    classes = (f"{kind.__module__}.{kind.__name__}" for kind in owner.__mro__)
+    return name.rpartition(".")[2] == "weight" and any(re.fullmatch(r"paddle\.(?!compat).*Linear", c) for c in classes)
 
 
 def _load_weights(live: LiveObjects, transfer: Transfer) -> None:

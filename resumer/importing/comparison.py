@@ -8,7 +8,8 @@ import numpy as np
 
 from resumer.checkpoint.tensor_file import raw_bytes
 from resumer.config.edits import Edit, edits_between
-from resumer.importing.contents import Contents, Form
+from resumer.importing.contents import Contents
+from resumer.importing.foreign import Form
 
 _SLICE = 2**18  # values that are widened at once
 

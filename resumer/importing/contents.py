@@ -1,39 +1,23 @@
 """What any checkpoint holds, resumer's or another tool's, with its tensors read only when asked for."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from resumer.checkpoint import values
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
-from resumer.checkpoint.tensor_file import numpy_dtype
-from resumer.errors import ConfigError
+from resumer.errors import CheckpointError, ConfigError
+from resumer.importing.foreign import Form
 from resumer.importing.opening import own_checkpoint, read_foreign
 from resumer.runfolder import locating
 from resumer.wording import natural_order
 
 T = TypeVar("T")
-
-
-class Form(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def values(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def size(self) -> int:
-        return self.values * numpy_dtype(self.dtype).itemsize
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -79,14 +63,18 @@ def of(path: Path, at: str | None = None) -> Contents:
     path = path.expanduser()
     if at is not None and not (locating.run_folder(path) or locating.checkpoint_folder(path)) and path.exists():
         raise ConfigError(f"--at chooses among a run's checkpoints, and {path} is no run folder")
-    if stored := own_checkpoint(path) if at is None else locating.locate(path, at):
+    if stored := own_checkpoint(path) if at is None else located(path, at):
         return of_stored(stored)
     found = read_foreign(path)
-    forms = {
-        name: Form("bfloat16" if name in found.bfloat16 else array.dtype.name, array.shape)
-        for name, array in found.tensors.items()
-    }
-    return Contents(found.path, found.format, found.step, forms, found.tensors.__getitem__, notes=found.notes)
+    return Contents(found.path, found.format, found.step, found.forms, found.tensors.__getitem__, notes=found.notes)
+
+
+def located(path: Path, at: str | None) -> StoredCheckpoint:
+    """One of resumer's own, verified."""
+    if at == "best":
+        with suppress(CheckpointError):  # a live run may replace its best just now
+            return locating.locate(path, at)
+    return locating.locate(path, at)
 
 
 def using(paths: Sequence[Path], at: str | None, use: Callable[..., T]) -> T:

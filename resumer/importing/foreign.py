@@ -2,10 +2,55 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+from resumer.checkpoint.tensor_file import numpy_dtype
+
+
+class Form(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return numpy_dtype(self.dtype)
+
+    @property
+    def size(self) -> int:
+        return self.values * self.numpy_dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Deferred(Mapping[str, np.ndarray]):
+    """Arrays that are read at each use and not kept, so that a model of any size passes through one at a time."""
+
+    def __init__(self, forms: Mapping[str, Form], read: Callable[[str], np.ndarray]) -> None:
+        self.forms, self._read = forms, read
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.forms
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.forms)
+
+    def __len__(self) -> int:
+        return len(self.forms)
 
 
 @dataclass(frozen=True)
@@ -23,7 +68,7 @@ class ForeignCheckpoint:
 
     path: Path
     format: str
-    tensors: dict[str, np.ndarray] = field(repr=False)
+    tensors: Mapping[str, np.ndarray] = field(repr=False)
     step: int | None = None
     bfloat16: frozenset[str] = frozenset()
     """Names of the uint16 arrays that hold bfloat16."""
@@ -33,6 +78,10 @@ class ForeignCheckpoint:
     """The file stores no names: those in `tensors` only count its records."""
     channels_last: bool = False
     """Convolution kernels are [..., in, out], as in TensorFlow."""
+    linear_layout: Literal["paddle", "pytorch", "unknown"] = "paddle"
+    """Whose layout of Linear weights the format, or a mark in the file, suggests."""
+    transposed: frozenset[str] = frozenset()
+    """The matrices of the model that the file holds transposed, once the matching has settled that."""
     generated_names: dict[str, str] = field(default_factory=dict, repr=False)
     """Paddle's own name for a tensor (`fc1.weight`: `linear_2.w_0`), which its slots are named after."""
     uses: tuple[Use, ...] = field(default=(), repr=False)
@@ -56,6 +105,13 @@ class ForeignCheckpoint:
         arrays = {names[owner][slot]: array for owner, held in slots.items() for slot, array in held.items()}
         halves = frozenset(bfloat16) | {name for name, array in arrays.items() if array.dtype == np.uint16}
         return cls(path, "resumer", weights | arrays, step, halves, slots=names)
+
+    @cached_property
+    def forms(self) -> Mapping[str, Form]:
+        """Known without reading a tensor."""
+        if isinstance(self.tensors, Deferred):
+            return self.tensors.forms
+        return {n: Form("bfloat16" if n in self.bfloat16 else a.dtype.name, a.shape) for n, a in self.tensors.items()}
 
     def generated_name(self, name: str) -> str:
         """The name that the writing framework knew this tensor by."""

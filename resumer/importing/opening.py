@@ -68,7 +68,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         step, where, tensors = stored.step, stored.path, stored.arrays(stored.index)  # now: a live run prunes
         return Checkpoint(step, where, lambda: tensors)
     foreign = read_foreign(path)
-    return Checkpoint(foreign.step, foreign.path, lambda: foreign.tensors)
+    tensors = dict(foreign.tensors)
+    return Checkpoint(foreign.step, foreign.path, lambda: tensors)
 
 
 def as_foreign(stored: StoredCheckpoint, with_slots: bool) -> ForeignCheckpoint:

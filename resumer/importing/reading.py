@@ -13,7 +13,7 @@ from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.formats.fluid import read_fluid, read_program, read_records
 from resumer.importing.formats.npz import read_npz
 from resumer.importing.formats.pdparams import read_pickles
-from resumer.importing.formats.safetensors import read_safetensors
+from resumer.importing.formats.safetensors import read_safetensors, read_sharded, shards_of
 from resumer.importing.formats.tensorflow import BUNDLE_FILE, latest_prefix, read_bundle
 from resumer.importing.matching.inventory import with_step
 from resumer.wording import listing, natural_order
@@ -25,6 +25,7 @@ _PAIR = (".pdparams", ".pdopt")
 class Kind(Enum):
     PICKLE = auto()
     SAFETENSORS = auto()
+    SHARD_INDEX = auto()
     NPZ = auto()
     RECORDS = auto()
     PROGRAM = auto()
@@ -45,6 +46,7 @@ _SIGNATURES = {
 _USUAL_NAMES = {
     Kind.PICKLE: r".*\.(pdparams|pdopt)",
     Kind.SAFETENSORS: r".*\.safetensors",
+    Kind.SHARD_INDEX: r".*\.safetensors\.index(\.\w+)?\.json",
     Kind.NPZ: r".*\.npz",
     Kind.RECORDS: r".*\.pdiparams|__params__|@\w+@|[^.].*\.[wb]_\d+(_\w+_\d+)?",
     Kind.PROGRAM: r".*\.pdmodel|__model__",
@@ -108,6 +110,10 @@ def _set_of(file: Path) -> Files:
         raise CheckpointError(f"{file} is not a checkpoint, or its beginning is damaged\nReadable are: {_FORMATS}.")
     if kind is Kind.BUNDLE_POINTER:
         return _recognised(other for other in file.parent.iterdir() if BUNDLE_FILE.fullmatch(other.name))
+    if kind is Kind.SAFETENSORS:
+        for index in _of_kind(_recognised(file.parent.glob("*.index*.json")), Kind.SHARD_INDEX):
+            if file in shards_of(index).values():
+                return {index: Kind.SHARD_INDEX}
     if file.suffix in (*_PAIR, ".pdmodel") and kind in (Kind.PICKLE, Kind.PROGRAM):
         namesakes = _recognised(file.with_suffix(suffix) for suffix in (*_PAIR, ".pdmodel", ".pdiparams"))
         if kind is Kind.PICKLE:
@@ -129,8 +135,10 @@ def _set_of(file: Path) -> Files:
 
 
 def _readers(files: Files) -> Readers:
-    readers: Readers = {}
-    readers |= {file: partial(read_safetensors, file) for file in _of_kind(files, Kind.SAFETENSORS)}
+    indexes = _of_kind(files, Kind.SHARD_INDEX)
+    shards = {shard for index in indexes for shard in shards_of(index).values()}
+    readers: Readers = {index: partial(read_sharded, index) for index in indexes}
+    readers |= {f: partial(read_safetensors, f) for f in _of_kind(files, Kind.SAFETENSORS) if f not in shards}
     readers |= {file: partial(read_npz, file) for file in _of_kind(files, Kind.NPZ)}
     programs = _of_kind(files, Kind.PROGRAM)
 

@@ -74,13 +74,13 @@ def test_an_altered_file_loads_or_is_refused(tmp_path, sample):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_cut_file_never_loads_as_other_weights(tmp_path, sample):
     targets, rng = targets_of(network_of(lay_out(sample, tmp_path))), random.Random(sample)
-    expected, refused = match(read_foreign(tmp_path), targets).weights, 0
+    expected, refused = dict(match(read_foreign(tmp_path), targets).weights), 0
     for _ in range(ROUNDS):
         file = rng.choice(sorted(tmp_path.iterdir()))
         whole = file.read_bytes()
         file.write_bytes(whole[: rng.randrange(len(whole))])
         try:
-            np.testing.assert_equal(match(read_foreign(tmp_path), targets).weights, expected)
+            np.testing.assert_equal(dict(match(read_foreign(tmp_path), targets).weights), expected)
         except CheckpointError:
             refused += 1
         file.write_bytes(whole)

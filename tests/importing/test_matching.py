@@ -182,7 +182,7 @@ class TestInference:
 class TestDtypes:
     @pytest.mark.parametrize("name", ["paddle-2.6-bf16", "paddle-3.3-bf16"])
     def test_halves_widen_as_in_paddle(self, name):
-        np.testing.assert_equal(match(load(name), targets_of(SmallNet())).weights, arrays(name, "as_float32.npz"))
+        np.testing.assert_equal(dict(match(load(name), targets_of(SmallNet())).weights), arrays(name, "as_float32.npz"))
 
     def test_bfloat16_is_rounded_to_the_nearest_even(self):
         values = np.array([1 + 2**-8, 1 + 3 * 2**-8, -2, np.nan], np.float32)
@@ -257,6 +257,6 @@ class TestOptimizerState:
         source = ForeignCheckpoint.structural(Path("run"), {"old.weight": bits}, slots, 40, frozenset({"old.weight"}))
         targets = [weight("new.weight", 2, dtype="bfloat16")]
         transfer = match(source, targets, rename={"old.*": "new.*"}, optimizer="Momentum")
-        np.testing.assert_equal(transfer.weights, {"new.weight": bits})
+        np.testing.assert_equal(dict(transfer.weights), {"new.weight": bits})
         np.testing.assert_equal(transfer.slots, {"new.weight": {"velocity": bits[::-1]}})
         assert (transfer.step, transfer.schedule_position) == (40, 40)

@@ -3,20 +3,21 @@
 Nothing here touches a live object: all is checked before anything is loaded.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from types import MappingProxyType
 
 import numpy as np
 
 from resumer.errors import CheckpointError
-from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.matching import refusals, report
-from resumer.importing.matching.conversion import HALF_DTYPES, cast, misfit, oriented, saved_dtype
+from resumer.importing.foreign import Deferred, ForeignCheckpoint, Form
+from resumer.importing.matching import refusals, report, transposition
+from resumer.importing.matching.conversion import HALF_DTYPES, cast, may_overflow, misfit, oriented, saved_dtype
 from resumer.importing.matching.inventory import MASTER, take_inventory
 from resumer.importing.matching.layers import Target
 from resumer.importing.matching.pairing import pair
-from resumer.importing.matching.request import Request
+from resumer.importing.matching.request import Request, Transpose
 from resumer.importing.matching.slots import carry_slots
 
 __all__ = ["Target", "Transfer", "match"]
@@ -26,13 +27,14 @@ __all__ = ["Target", "Transfer", "match"]
 class Transfer:
     """What an import puts into the model and its optimizer."""
 
-    weights: dict[str, np.ndarray]
+    weights: Mapping[str, np.ndarray]
     """By target name, in the target's shape and dtype; bfloat16 as uint16. A tied weight is under all its names."""
     slots: dict[str, dict[str, np.ndarray]]
     """By target name, then by Paddle 3's name for the slot, or "master". What is absent stays fresh."""
     step: int
     schedule_position: int
     report: list[str]
+    warnings: Sequence[str] = ()
 
 
 def match(
@@ -41,40 +43,53 @@ def match(
     *,
     skip: Sequence[str] = (),
     rename: Mapping[str, str] = MappingProxyType({}),
+    transpose: Transpose = "auto",
+    provided: Collection[str] = (),
     optimizer: str | None = None,
 ) -> Transfer:
     """Fill every target that is not skipped, or raise a CheckpointError that says how to get there.
 
     `optimizer` is the class name of the optimizer that is to go on from the file's state, or None for weights alone.
     """
-    request = Request(targets, skip, rename)
+    request = Request(targets, skip, rename, transpose, provided)
     pairing = pair(source, request)
     source, pairs = pairing.source, pairing.pairs
+    transposed, notes = transposition.choose(source, request, pairs)
+    source = replace(source, transposed=transposed, notes=(*source.notes, *notes))
     inventory = take_inventory(source)
     used = set(pairs.values())
-    unused = [name for name in inventory.weights if name not in used]
+    unused = [name for name in inventory.weights if name not in used and name not in provided]
     loaded = _check(source, request, pairs, unused)
 
     try:
-        weights = {t.name: cast(oriented(source, n, t), saved_dtype(source, n), t.dtype) for t, n in loaded.items()}
+        for target, saved in loaded.items():
+            if may_overflow(saved_dtype(source, saved), target.dtype):
+                _converted(source, saved, target)
         slots = carry_slots(source, inventory, loaded, optimizer) if optimizer else {}
     except OverflowError:
         raise CheckpointError(
             f"{source.path} has values that are too large for this model's dtypes\nBuild the model in a wider dtype."
         ) from None
+    readers = {target.name: partial(_converted, source, saved, target) for target, saved in loaded.items()}
     for target in loaded:
         if target.dtype not in HALF_DTYPES and MASTER in slots.get(target.name, ()):
             # A full-precision parameter has no master weight: it is one.
-            weights[target.name] = slots[target.name].pop(MASTER).astype(target.dtype)
-    weights |= {target.name: weights[target.alias_of] for target in targets if target.alias_of in weights}
+            readers[target.name] = partial(slots[target.name].pop(MASTER).astype, target.dtype)
+    readers |= {target.name: readers[target.alias_of] for target in targets if target.alias_of in readers}
+    forms = {target.name: Form(target.dtype, target.shape) for target in targets if target.name in readers}
+    weights = Deferred(forms, lambda name: readers[name]())
 
-    fresh = [target.name for target in targets if target.name not in weights]
+    fresh = [target.name for target in targets if target.name not in weights and target.name not in provided]
     lines = report.describe_weights(source, loaded, pairing.inferred, fresh, unused)
     if optimizer is None:
         return Transfer(weights, {}, 0, 0, lines + report.describe_warm_start(inventory))
     step = source.step or 0
     position = step if source.schedule_position is None else source.schedule_position
     return Transfer(weights, slots, step, position, lines + report.describe_progress(source, inventory, targets, slots))
+
+
+def _converted(source: ForeignCheckpoint, saved: str, target: Target) -> np.ndarray:
+    return cast(oriented(source, saved, target), saved_dtype(source, saved), target.dtype)
 
 
 def _check(source: ForeignCheckpoint, request: Request, pairs: dict[str, str], unused: list[str]) -> dict[Target, str]:
@@ -93,5 +108,5 @@ def _check(source: ForeignCheckpoint, request: Request, pairs: dict[str, str], u
     skipped = request.skipped()
     missing = [t for t in request.targets if not t.alias_of and t not in loaded and t.name not in skipped]
     if misfits or missing:
-        raise refusals.unfitting(source, request, misfits, missing, unused)
+        raise refusals.unfitting(source, request, pairs, misfits, missing, unused)
     return loaded

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.matching.conversion import oriented
+from resumer.importing.matching.conversion import oriented_shape
 from resumer.importing.matching.layers import LOOSE, ModelLayer, SavedLayer, Target, model_layers, saved_layers
 
 Reading = dict[str, str]
@@ -83,7 +83,7 @@ class _Aligner:
         return saved is not None and all(
             (name := saved.tensors.get(role))
             and name not in self.taken
-            and oriented(self.source, name, target).shape == target.shape
+            and oriented_shape(self.source, name, target) == target.shape
             for role, target in self._open_roles(layer).items()
         )
 

@@ -10,27 +10,37 @@ HALF_DTYPES = ("float16", "bfloat16")
 
 def oriented(source: ForeignCheckpoint, name: str, target: Target) -> np.ndarray:
     """A view of a saved weight or slot with its axes as Paddle has them."""
-    array = source.tensors[name]
-    if is_transposed(source, target) and array.ndim >= 3:
+    return _oriented(source, source.tensors[name], target)
+
+
+def oriented_shape(source: ForeignCheckpoint, name: str, target: Target) -> tuple[int, ...]:
+    """Its shape, for which nothing is read."""
+    return _oriented(source, np.broadcast_to(False, source.forms[name].shape), target).shape
+
+
+def _oriented(source: ForeignCheckpoint, array: np.ndarray, target: Target) -> np.ndarray:
+    if target.name in source.transposed and array.ndim == 2:
+        return array.T
+    if is_channels_last(source, target) and array.ndim >= 3:
         return array.transpose(-1, -2, *range(array.ndim - 2))
     if array.size == 1 and {array.shape, target.shape} == {(), (1,)}:  # Paddle had no 0-d tensors before 2.5
         return array.reshape(target.shape)
     return array
 
 
-def is_transposed(source: ForeignCheckpoint, target: Target) -> bool:
+def is_channels_last(source: ForeignCheckpoint, target: Target) -> bool:
     """Whether this is a convolution kernel that was saved as [..., in, out]."""
     return source.channels_last and len(target.shape) >= 3 and any(kind.startswith("Conv") for kind in target.kinds)
 
 
 def saved_dtype(source: ForeignCheckpoint, name: str) -> str:
     """The name of a saved tensor's dtype, as `Target` spells it."""
-    return "bfloat16" if name in source.bfloat16 else source.tensors[name].dtype.name
+    return source.forms[name].dtype
 
 
 def misfit(source: ForeignCheckpoint, name: str, target: Target) -> str | None:
     """Why a saved tensor cannot go into `target`, or None if it can."""
-    shape, dtype = oriented(source, name, target).shape, saved_dtype(source, name)
+    shape, dtype = oriented_shape(source, name, target), saved_dtype(source, name)
     if shape != target.shape:
         return f"saved {list(shape)}   now {list(target.shape)}"
     if _category(dtype) != _category(target.dtype) and (dtype, target.dtype) != ("uint16", "bfloat16"):
@@ -49,6 +59,11 @@ def cast(array: np.ndarray, saved: str, wanted: str) -> np.ndarray:
         if result.dtype != array.dtype and _overflowed(array, result):
             raise OverflowError
     return _round_to_bfloat16(result) if wanted == "bfloat16" else result
+
+
+def may_overflow(saved: str, wanted: str) -> bool:
+    saved, wanted = ("float32" if dtype == "bfloat16" else dtype for dtype in (saved, wanted))
+    return not np.can_cast(saved, wanted)
 
 
 def _overflowed(before: np.ndarray, after: np.ndarray) -> bool:

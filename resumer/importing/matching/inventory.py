@@ -44,7 +44,8 @@ _TENSORFLOW_SLOTS = {
 }
 _CENTRED_RMSPROP_SLOTS = {"RMSProp_1": "mean_grad", "RMSProp_2": "momentum"}
 _TENSORFLOW_POWER = re.compile(r"(.*/)?(?P<beta>beta[12])_power(_\d+)?")
-_COUNTER = re.compile(rf"@\w+@|learning_rate(_\d+)?|(.*/)?global_step|{_TENSORFLOW_POWER.pattern}")
+_BATCH_COUNT = r"(.*\.)?num_batches_tracked"  # of PyTorch's batch norm
+_COUNTER = re.compile(rf"@\w+@|learning_rate(_\d+)?|(.*/)?global_step|{_TENSORFLOW_POWER.pattern}|{_BATCH_COUNT}")
 
 DECAY_COUNTER = "@LR_DECAY_COUNTER@"
 

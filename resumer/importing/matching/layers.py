@@ -31,6 +31,14 @@ _TENSORFLOW_ROLES = {
     "moving_mean": "w_1",
     "moving_variance": "w_2",
 }
+_PYTORCH_NAMES = {
+    ("batchnorm", "_mean"): "running_mean",
+    ("batchnorm", "_variance"): "running_var",
+    ("instancenorm", "scale"): "weight",
+    ("prelu", "_weight"): "weight",
+    ("layernorm", "weight"): "gamma",  # in the first BERT files, which are still the published ones
+    ("layernorm", "bias"): "beta",
+}
 _PORT_ROLES = {"Filter": "w_0", "W": "w_0", "Y": "w_0", "Scale": "w_0", "Bias": "b_0", "Mean": "w_1", "Variance": "w_2"}
 _PROGRAM_FAMILIES = {*_SYNONYMS, "conv3d", "conv2dtranspose", "groupnorm"}
 
@@ -49,11 +57,22 @@ class Target:
     """False for statistics and buffers. A frozen weight is trainable."""
     alias_of: str | None = None
     """The first name of a tied weight, if this is a further one."""
+    is_linear: bool = False
+    """Whether it is the [in, out] weight of a Linear layer, and of no other kind of layer."""
+    is_frozen: bool = False
+    """Whether it gets no gradients, be it a weight, a statistic or a buffer."""
 
     @property
     def layer(self) -> str:
         """The structural name of the layer that owns it."""
         return self.name.rpartition(".")[0]
+
+    @property
+    def pytorch_name(self) -> str:
+        """What PyTorch's layer of the same kind calls it, or else its own name."""
+        layer, dot, leaf = self.name.rpartition(".")
+        names = (_PYTORCH_NAMES.get((family_of(kind), leaf)) for kind in self.kinds)
+        return layer + dot + next(filter(None, names), leaf)
 
 
 @dataclass(frozen=True, eq=False)

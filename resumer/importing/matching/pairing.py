@@ -54,7 +54,8 @@ def _by_name(saved: list[str], request: Request, settled: set[str]) -> Reading:
         return exact
     # Generated names that agree only in part have shifted: the file's `fc_1` is then not the model's `fc_1`.
     chosen = [name for name in saved if not is_generated(name)]
-    other_style = [name for name in chosen if "/" in name or PADDLE_ROLE.fullmatch(name.rpartition(".")[2])]
+    in_pytorch = {target.pytorch_name for target in request.targets} - names
+    other_style = [n for n in chosen if n in in_pytorch or "/" in n or PADDLE_ROLE.fullmatch(n.rpartition(".")[2])]
     spelt_otherwise = {place: name for name in other_style if (place := request.place_of(name))}
     return spelt_otherwise | {name: name for name in chosen if name in names}
 

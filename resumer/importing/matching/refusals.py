@@ -1,17 +1,17 @@
 """What to tell someone whose file and model do not pair up, and which option would settle it."""
 
 import glob
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.matching.alignment import Reading
-from resumer.importing.matching.conversion import misfit
+from resumer.importing.matching.conversion import misfit, oriented_shape
 from resumer.importing.matching.inventory import take_inventory
 from resumer.importing.matching.layers import Target
-from resumer.importing.matching.request import Request
-from resumer.wording import counted, listing, table
+from resumer.importing.matching.request import Request, widest_patterns
+from resumer.wording import counted, listing, override, table
 
 _MAX_OPTIONS = 4
 
@@ -53,6 +53,7 @@ def unexplained(source: ForeignCheckpoint, request: Request) -> CheckpointError:
 def unfitting(
     source: ForeignCheckpoint,
     request: Request,
+    pairs: Mapping[str, str],
     misfits: Mapping[str, str],
     missing: Sequence[Target],
     unused: list[str],
@@ -60,17 +61,39 @@ def unfitting(
     """Some of the model's tensors have no counterpart, or one that they cannot take."""
     rows = [*misfits.items(), *((target.name, f"not in the file   now {list(target.shape)}") for target in missing)]
     lines = [f"{source.path} does not fit this model", *table(rows)]
-    guess: dict[str, str] = {}
+    guesses = []
     if missing and unused:
         lines.append(f"Unused in the file: {listing(unused)}")
-        if guess := _suggest_renames(source, missing, unused):
-            hint = request.rename_hint(guess)
-            lines.append(f"If these are the same layers under other names:  {hint}")
-    if len(rows) + len(request.skipped()) < len(request.targets):
+        guesses = _suggest_renames(source, missing, unused)
+    if len(guesses) == 1:
+        lines.append(f"If these are the same layers under other names:  {request.rename_hint(guesses[0])}")
+    elif guesses:
+        lines.append(f"The names fit in {len(guesses)} ways. Choose the one that you mean:")
+        lines += [f"  {request.rename_hint(guess)}" for guess in guesses]
+    if reversed_ := [t for t in request.targets if t.name in misfits and _fits_transposed(source, t, pairs[t.name])]:
+        lines.append(_transpose_hint(source, request, reversed_))
+    elif len(rows) + len(request.skipped()) < len(request.targets):
         lines.append(f"Start these fresh and load the rest:  {request.skip_hint(name for name, _ in rows)}")
-    elif not guess:
+    elif not guesses:
         lines.append("Nothing fits. Check init.from, or pair the names with init.rename.")
     return CheckpointError("\n".join(lines))
+
+
+def _fits_transposed(source: ForeignCheckpoint, target: Target, saved: str) -> bool:
+    return len(target.shape) == 2 and oriented_shape(source, saved, target) == target.shape[::-1] != target.shape
+
+
+def _transpose_hint(source: ForeignCheckpoint, request: Request, reversed_: Sequence[Target]) -> str:
+    if all(target.name in source.transposed for target in reversed_):
+        return "The file has these in Paddle's layout already:  -o init.transpose=false"
+    if all(target.is_linear for target in reversed_) and not source.transposed:
+        return "These fit if transposed, as from PyTorch's layout:  -o init.transpose=true"
+    names = source.transposed ^ {target.name for target in reversed_}
+    others = [target.name for target in request.targets if len(target.shape) == 2 and target.name not in names]
+    is_linear = {target.name: target.is_linear for target in request.targets}
+    patterns = widest_patterns([name for name in is_linear if name in names and is_linear[name]], others)
+    patterns += [glob.escape(name) for name in is_linear if name in names and not is_linear[name]]
+    return f"These fit if transposed. Add any square ones of their kind to:  {override('init.transpose', patterns)}"
 
 
 def _telling_pins(reading: Reading, readings: Sequence[Reading]) -> dict[str, str]:
@@ -88,22 +111,36 @@ def _span(source: ForeignCheckpoint, reading: Reading) -> str:
     return f"{first} to {rest[-1]}" if rest else first
 
 
-def _suggest_renames(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> dict[str, str]:
-    """Patterns that would fill `missing` from `unused`, perhaps none. They are printed, never applied."""
-    weights = take_inventory(source).weights
-    names = {target.name for target in missing}
-    for (old, new), count in _prefix_changes(names, unused).most_common(1):
+def _suggest_renames(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> list[dict[str, str]]:
+    """Each set of patterns that would fill `missing` from `unused`. They are printed, never applied."""
+    weights, free = take_inventory(source).weights, set(unused)
+    fitting = {}
+    for (old, new), pairs in _prefix_changes(missing, unused).items():
         # The change must not carry off tensors that have found their place.
-        if 2 * count > len(names) and {name for name in weights if name.startswith(old)} <= set(unused):
-            return {f"{glob.escape(old)}*": f"{new}*"}
-    return _as_patterns(_pairs_by_shape(source, missing, unused), weights)
+        if 2 * len(pairs) > len(missing) and all(name in free for name in weights if name.startswith(old)):
+            fitting[old, new] = sum(not misfit(source, saved, target) for saved, target in pairs)
+    best_first = sorted(fitting, key=lambda change: -fitting[change])
+    changes = [change for change in best_first if 2 * fitting[change] > len(missing)] or best_first
+    if changes:
+        return [{f"{glob.escape(old)}*": f"{new}*"} for old, new in changes]
+    patterns = _as_patterns(_pairs_by_shape(source, missing, unused), weights)
+    return [patterns] if patterns else []
 
 
-def _prefix_changes(names: set[str], unused: list[str]) -> Counter[tuple[str, str]]:
-    """How many names each added or dropped prefix would bring together."""
-    saved = set(unused)
-    changes = Counter((prefix, "") for name in unused for prefix, rest in _splits(name) if rest in names)
-    return changes + Counter(("", prefix) for name in sorted(names) for prefix, rest in _splits(name) if rest in saved)
+def _prefix_changes(missing: Sequence[Target], unused: list[str]) -> dict[tuple[str, str], list[tuple[str, Target]]]:
+    """What each change of prefix would bring together: dropping one, adding one, or replacing the first part."""
+    by_ending = defaultdict(list)
+    for target in missing:
+        for name in {target.name, target.pytorch_name}:
+            for new, rest in [("", name), *_splits(name)]:
+                by_ending[rest].append((new, target))
+    changes = defaultdict(list)
+    for saved in unused:
+        for old, rest in [("", saved), *_splits(saved)]:
+            for new, target in by_ending[rest]:
+                if not old or not new or ("." in rest and old.count(".") == new.count(".") == 1):
+                    changes[old, new].append((saved, target))
+    return changes
 
 
 def _pairs_by_shape(source: ForeignCheckpoint, missing: Sequence[Target], unused: list[str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from resumer.importing.foreign import ForeignCheckpoint
-from resumer.importing.matching.conversion import is_transposed, saved_dtype
+from resumer.importing.matching.conversion import is_channels_last, saved_dtype
 from resumer.importing.matching.inventory import Inventory
 from resumer.importing.matching.layers import Target
 from resumer.wording import counted, listing, table
@@ -23,16 +23,20 @@ def describe_weights(
     lines = [f"loaded {counted(len(loaded), 'tensor')} from {source.path} ({source.format})", *source.notes]
     moved: dict[str, list[str]] = {}
     for target, saved in loaded.items():
-        if saved != target.name:
+        if saved not in (target.name, target.pytorch_name):
             label = f"{saved} ({source.generated_name(saved)})" if source.nameless and inferred else saved
             moved.setdefault(target.layer or target.name, []).append(label)
     if moved:
         lines.append("matched by layer kind, order and shape:" if inferred else "matched under other names:")
         lines += table([(layer, f"← {', '.join(names)}") for layer, names in moved.items()], limit=_MAX_LAYERS)
+    if translated := [saved for target, saved in loaded.items() if saved == target.pytorch_name != target.name]:
+        lines.append(f"matched under PyTorch's names: {listing(translated, limit=2)}")
+    if matrices := [target.name for target in loaded if target.name in source.transposed]:
+        lines.append(f"transposed from PyTorch's layout: {listing(matrices, limit=3)}")
 
     casts = Counter((saved_dtype(source, saved), target.dtype) for target, saved in loaded.items())
     lines += [f"cast {counted(n, 'tensor')} from {old} to {new}" for (old, new), n in casts.items() if old != new]
-    if kernels := [target.name for target in loaded if is_transposed(source, target)]:
+    if kernels := [target.name for target in loaded if is_channels_last(source, target)]:
         lines.append(f"transposed from TensorFlow's layout: {listing(kernels)}")
         lines.append("  a Linear after a flatten still expects channels last: flatten in that order")
     if fresh:

@@ -1,4 +1,4 @@
-"""`init.skip` and `init.rename`, applied to the names of a model and a file."""
+"""`init.skip`, `init.rename` and `init.transpose`, applied to the names of a model and a file."""
 
 import fnmatch
 import glob
@@ -6,10 +6,13 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from resumer.errors import CheckpointError
 from resumer.importing.matching.layers import Target, model_layers, split_role
 from resumer.wording import listing, override
+
+Transpose = Literal["auto"] | bool | list[str]
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,14 @@ class Request:
     targets: Sequence[Target]
     skip: Sequence[str]
     rename: Mapping[str, str]
+    transpose: Transpose = "auto"
+    provided: Collection[str] = ()
+    """The model's names that get their values from elsewhere."""
 
     def skipped(self) -> set[str]:
         """The model's names that are not to be loaded."""
         names = [target.name for target in self.targets]
-        skipped: set[str] = set()
+        skipped = set(self.provided)
         for pattern in self.skip:
             if not (found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
                 raise CheckpointError(
@@ -62,7 +68,7 @@ class Request:
 
     @cached_property
     def _places(self) -> dict[object, str]:
-        places: dict[object, str] = {}
+        places: dict[object, str] = {target.pytorch_name: target.name for target in self.targets}
         for layer in model_layers(self.targets):
             for role, target in layer.targets.items():
                 places[target.name] = places[layer.name, role] = target.name
@@ -76,12 +82,18 @@ class Request:
         """The option that skips `names` too, with one pattern for a complete layer or block."""
         names = list(names)
         left_out = {*names, *self.skipped()}
-        kept = {scope for target in self.targets if target.name not in left_out for scope in _scopes(target.name)}
-        patterns = (
-            next((f"{glob.escape(scope)}.*" for scope in _scopes(name) if scope not in kept), glob.escape(name))
-            for name in names
-        )
+        patterns = widest_patterns(names, (target.name for target in self.targets if target.name not in left_out))
         return override("init.skip", list(dict.fromkeys([*self.skip, *patterns])))
+
+
+def widest_patterns(names: Iterable[str], others: Iterable[str]) -> list[str]:
+    """Patterns for all of `names` and none of `others`."""
+    kept = {scope for other in others for scope in _scopes(other)}
+    patterns = (
+        next((f"{glob.escape(scope)}.*" for scope in _scopes(name) if scope not in kept), glob.escape(name))
+        for name in names
+    )
+    return list(dict.fromkeys(patterns))
 
 
 def substitute(old: str, new: str, name: str) -> str | None:
