@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from resumer.checkpoint import disk
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError, StorageError
 from resumer.mirror.address import Address
@@ -50,9 +51,18 @@ def command(run: Path, to: str, mirror: str | None) -> None:
             if mirror and remote.obstacle:
                 raise StorageError(f"cannot use the mirror {remote.shown}: {remote.obstacle}; nothing was rewound")
         _rewind(folder, _target(folder, to, remote), remote)
+        _update_visualdl(folder)
         if remote:
             remote.publish()
             click.echo(_mirror_report(remote))
+
+
+def _update_visualdl(folder: RunFolder) -> None:
+    if any(folder.path.glob("summaries/*/vdlrecords*")):
+        from resumer.metrics import visualdl  # it is slow to load
+
+        with disk.reporting(f"write to {folder.shown}"):
+            visualdl.follow_rewind(folder.path)
 
 
 def _rewind(folder: RunFolder, target: StoredCheckpoint | None, remote: MirrorRewind | None) -> None:

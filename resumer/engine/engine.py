@@ -96,7 +96,7 @@ class Engine:
         precision.prepare(train.amp, list(live.layers.models.values()), [o.optimizer for o in live.optimizers.values()])
 
         self.console = console = Console(speaks=ranks.is_chief)
-        self.curves = curves = Curves(folder.path, lambda: self._progress.step, console.warn)
+        self.curves = curves = Curves(folder.path, lambda: self._progress.step, console.warn, config.log.visualdl)
         self.logbook = Logbook(console, curves)
         self.feeds = Feeds(config, ranks, console.say)
         self.schedules = Schedules(live, config.scheduler.unit, folder.path, planner)

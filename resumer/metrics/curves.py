@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from resumer.checkpoint.manifest import CurveMark
-from resumer.metrics import events
+from resumer.metrics import events, visualdl
 from resumer.metrics.appender import Appender
 from resumer.runfolder import curve_files
 
@@ -15,11 +15,14 @@ from resumer.runfolder import curve_files
 class Curves:
     """Until it is opened, and so on every rank but the chief, it takes everything and writes nothing."""
 
-    def __init__(self, run: Path, step: Callable[[], int], warn: Callable[[str], None]) -> None:
-        self._run, self._warn = run, warn
+    def __init__(
+        self, run: Path, step: Callable[[], int], warn: Callable[[str], None], for_visualdl: bool = False
+    ) -> None:
+        self._run, self._warn, self._for_visualdl = run, warn, for_visualdl
         self._files: dict[str, Appender] = {}
         self._ends: dict[str, tuple[int, bytes]] = {}  # each file's size and last bytes
         self._events: dict[str, str] = {}
+        self._visualdl: dict[str, Appender] = {}
         self.writers = {
             split: events.Writer(str(run / "summaries" / split), partial(self._write_event, split), step)
             for split in curve_files.SPLITS
@@ -27,6 +30,8 @@ class Curves:
 
     def open(self, marks: Mapping[str, CurveMark], step: int) -> None:
         """Remove what was written after the checkpoint that has these marks, and go on from there."""
+        if self._for_visualdl:
+            visualdl.check_installed()
         self.close()
         number = curve_files.next_number(self._run)  # a new name, for a TensorBoard that has read the old files
         curve_files.cut(self._run, marks, step)
@@ -38,6 +43,11 @@ class Curves:
                 (self._run / name).unlink()
         self._events = {split: curve_files.event_file(split, number) for split in curve_files.SPLITS}
         self._files = {n: Appender(self._run / n, self._failed) for n in (curve_files.METRICS, *self._events.values())}
+        if self._for_visualdl:
+            visualdl.rewrite(self._run)
+            self._visualdl = {split: Appender(self._run / visualdl.file_of(split)) for split in curve_files.SPLITS}
+        else:
+            visualdl.remove(self._run)
         self._write(curve_files.METRICS, b"")
         for split in curve_files.SPLITS:
             self._write_event(split, events.opening())
@@ -60,12 +70,14 @@ class Curves:
         return [file.path for file in self._files.values()]
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in (*self._files.values(), *self._visualdl.values()):
             file.close()
-        self._files, self._events = {}, {}
+        self._files, self._events, self._visualdl = {}, {}, {}
 
     def _write_event(self, split: str, record: bytes) -> None:
         self._write(self._events.get(split, ""), record)
+        if split in self._visualdl:
+            self._visualdl[split].append(visualdl.converted(record))
 
     def _write(self, name: str, data: bytes) -> None:
         if name in self._files and self._files[name].append(data):

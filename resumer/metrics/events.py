@@ -6,7 +6,8 @@ the file when the call returns, so a checkpoint can mark exactly where its step 
 
 import struct
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from tensorboardX import FileWriter, SummaryWriter
@@ -19,6 +20,20 @@ def record(event: Event) -> bytes:
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
+
+
+def event_of(record: bytes) -> Event:
+    return Event.FromString(record[12:-4])
+
+
+def records_in(path: Path) -> Iterator[bytes]:
+    """Those of an event file, up to the first that is damaged."""
+    with path.open("rb") as file:
+        while len(head := file.read(12)) == 12 and head[8:] == struct.pack("<I", masked_crc32c(head[:8])):
+            rest = file.read(struct.unpack("<Q", head[:8])[0] + 4)
+            if rest[-4:] != struct.pack("<I", masked_crc32c(rest[:-4])):
+                return
+            yield head + rest
 
 
 def opening() -> bytes:

@@ -1,0 +1,64 @@
+"""The curves in VisualDL's format.
+
+VisualDL reads only one file of a folder, and cannot drop steps. So its file is a copy of the scalars in TensorBoard's
+files, made anew whenever those are cut back. It is no part of a checkpoint or of the mirror.
+"""
+
+import struct
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from resumer.errors import ConfigError
+from resumer.metrics import events
+from resumer.runfolder import curve_files
+
+
+def file_of(split: str) -> str:
+    """Always the same name: a running VisualDL would show the steps of a new file beside those that it has read."""
+    return f"summaries/{split}/vdlrecords.resumer.log"
+
+
+def check_installed() -> None:
+    if not find_spec("visualdl"):
+        raise ConfigError("log.visualdl needs VisualDL:  pip install visualdl\nOr do without:  -o log.visualdl=false")
+
+
+def converted(record: bytes) -> bytes:
+    """The scalars in a record of an event file."""
+    from visualdl.proto.record_pb2 import Record
+
+    event, pieces = events.event_of(record), []
+    for value in event.summary.value:
+        if value.HasField("simple_value"):
+            tag = value.tag.replace("%", "％")  # VisualDL would show a slash
+            point = Record.Value(
+                id=event.step, tag=tag, timestamp=round(event.wall_time * 1000), value=value.simple_value
+            )
+            data = Record(values=[point]).SerializeToString()
+            pieces += [struct.pack("<Q", len(data)), data]
+    return b"".join(pieces)
+
+
+def rewrite(run: Path) -> None:
+    for split in curve_files.SPLITS:
+        (run / file_of(split)).parent.mkdir(parents=True, exist_ok=True)
+        with (run / file_of(split)).open("wb") as file:
+            file.writelines(map(converted, _records(run, split)))
+
+
+def remove(run: Path) -> None:
+    """A copy that is no longer kept in step would show steps that the run has given up."""
+    for split in curve_files.SPLITS:
+        (run / file_of(split)).unlink(missing_ok=True)
+
+
+def follow_rewind(run: Path) -> None:
+    if any((run / file_of(split)).exists() for split in curve_files.SPLITS):
+        (rewrite if find_spec("visualdl") else remove)(run)
+
+
+def _records(run: Path, split: str) -> Iterator[bytes]:
+    for name in curve_files.names(run):
+        if name.startswith(f"summaries/{split}/"):
+            yield from events.records_in(run / name)
