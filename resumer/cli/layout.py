@@ -10,6 +10,9 @@ from typing import Any
 import click
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Answer in JSON.")
+COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green"} | dict.fromkeys(
+    ("crashed", "failed", "damaged"), "red"
+)
 
 
 def columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:

@@ -9,6 +9,7 @@ import click
 
 from resumer.checkpoint.disk import size_text
 from resumer.cli import layout
+from resumer.errors import CheckpointError
 from resumer.metrics.console import duration_text
 from resumer.runfolder import locating, overview
 from resumer.runfolder.folder import RunFolder
@@ -17,24 +18,43 @@ from resumer.runfolder.locating import Finding
 from resumer.runfolder.overview import Overview
 from resumer.wording import counted
 
-_COLOURS = {"running": "cyan", "stopped": "yellow", "finished": "green", "crashed": "red", "failed": "red"}
 _VERBS = {"start": "started", "edit": "edited", "rewind": "rewound", "passed-over": "passed over"}
 _SHOWN = 20
 _QUIET = 30.0  # seconds without a heartbeat that are worth reporting
 
 
 @click.command("status")
-@click.argument("run", type=click.Path(path_type=Path))
-@click.option("--all", "show_all", is_flag=True, help=f"List all checkpoints and events, not the last {_SHOWN}.")
+@click.argument("run", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--all", "show_all", is_flag=True, help="Leave out no checkpoint, event or setting.")
 @layout.json_option
-def command(run: Path, show_all: bool, as_json: bool) -> None:
-    """Show a run's state, its checkpoints, and every start, stop, crash and edit.
+def command(run: tuple[Path, ...], show_all: bool, as_json: bool) -> None:
+    """Show a run's state, checkpoints and history. Several runs, or a folder of them, make one table.
 
     \b
     Example:
       resumer status runs/digits
+      resumer status runs
     """
-    folder = locating.find_run(run)
+    paths = [path.expanduser() for path in run]
+    if len(paths) == 1 and (folder := _single(paths[0])):
+        _show_one(folder, show_all, as_json)
+    else:
+        from resumer.cli import run_table  # reading configs is slow to load
+
+        run_table.show(paths, show_all, as_json)
+
+
+def _single(path: Path) -> RunFolder | None:
+    """None for a folder that may hold runs."""
+    try:
+        return locating.find_run(path)
+    except CheckpointError:
+        if path.is_dir():
+            return None
+        raise
+
+
+def _show_one(folder: RunFolder, show_all: bool, as_json: bool) -> None:
     view = overview.of(folder)
     if as_json:
         layout.echo_json(_data(folder, view))
@@ -56,7 +76,7 @@ def _summary(folder: RunFolder, view: Overview) -> list[str]:
         progress = "every checkpoint is damaged, so a start would be refused"
     elif view.state in ("stopped", "crashed"):
         progress = f"continues from {progress}" if view.checkpoints else "no checkpoint, so it would start over"
-    rows = [("Run", folder.shown), ("State", click.style(view.state, _COLOURS[view.state], bold=True))]
+    rows = [("Run", folder.shown), ("State", click.style(view.state, layout.COLOURS[view.state], bold=True))]
     if holder:
         quiet = time.time() - holder.time
         silence = f"; no sign of life for {duration_text(quiet)}" if quiet > _QUIET else ""
@@ -98,7 +118,7 @@ def _event_row(entry: Entry) -> tuple[str, ...]:
         remarks.insert(0, f"after {duration_text(entry.seconds)}")
     if entry.steps_lost:
         remarks.append(f"{counted(entry.steps_lost, 'step')} lost")
-    shown = click.style(verb, _COLOURS.get(event.event))
+    shown = click.style(verb, layout.COLOURS.get(event.event))
     return layout.moment(event.time), shown, f"step {event.step}", "; ".join(filter(None, remarks))
 
 

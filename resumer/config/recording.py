@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from resumer.config import document
+from resumer.config.edits import edits_between
 from resumer.config.references import seen_from, with_references
 from resumer.config.schema import Config
 
@@ -65,8 +68,63 @@ def as_yaml(config: Config, folder: Path) -> str:
 
 def flat_settings(config: Config) -> dict[str, Any]:
     """The settings by dotted key, as a manifest holds them."""
-    data = {key: value for key, value in _dump(config, None).items() if key not in _UNRECORDED}
+    return _flat({key: value for key, value in _dump(config, None).items() if key not in _UNRECORDED})
+
+
+def _flat(data: Mapping[Any, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(dict(_flatten(data, ""))))
+
+
+def copy_in(folder: Path) -> Path:
+    """A run's own config. It has the second name where the user keeps theirs in the run folder."""
+    return next(filter(os.path.exists, [folder / "config.resolved.yaml"]), folder / "config.yaml")
+
+
+def copied_settings(folder: Path) -> dict[str, Any]:
+    """All settings in a run's copy by dotted key, or none if it cannot be read. Quick, and not checked."""
+    try:
+        data = yaml.load(copy_in(folder).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        return (
+            _flat(with_references(_plain(data), lambda text: seen_from(text, None))) if isinstance(data, dict) else {}
+        )
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+
+
+def with_unrecorded(settings: Mapping[str, Any], copied: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest's settings, with the trainer and the first weights, which only the copy has."""
+    return {**settings, **{key: v for key, v in copied.items() if key.partition(".")[0] in ("trainer", "init")}}
+
+
+def as_it_was(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's latest config as plain data, with the model, the data and the batches of a checkpoint's `settings`."""
+    data = config.model_dump(by_alias=True)
+    removals_first = sorted(edits_between(flat_settings(config), settings), key=lambda edit: edit.new is not None)
+    for edit in removals_first:
+        if edit.steers_training and edit.key.partition(".")[0] in (
+            "seed",
+            "model",
+            "data",
+            "params",
+            "train",
+            "validate",
+        ):
+            _put(data, edit.key, edit.new)
+    return data
+
+
+def _put(data: dict[Any, Any], key: str, value: Any) -> None:
+    """Undoes `_flatten`, whose keys may hold numbers and dots of their own. None removes the key."""
+    name = next((name for name in data if f"{key}.".startswith(f"{name}.")), key.partition(".")[0])
+    if rest := key.removeprefix(str(name))[1:]:
+        if not isinstance(data.get(name), dict):
+            data[name] = {}
+        _put(data[name], rest, value)
+        value = data[name] or None
+    if value is None:
+        data.pop(name, None)
+    else:
+        data[name] = value
 
 
 def _flatten(data: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

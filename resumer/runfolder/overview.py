@@ -47,11 +47,14 @@ class Overview:
         return min(training / self.seconds, 1.0) if training and self.seconds > 0 else None
 
 
-def of(folder: RunFolder) -> Overview:
-    """Takes no lock and writes nothing. Of a run at rest, it verifies the checkpoint that a start would take."""
+def of(folder: RunFolder, quick: bool = False) -> Overview:
+    """Takes no lock and writes nothing. Of a run at rest, it verifies the checkpoint that a start would take.
+
+    If `quick`, it checks only the sizes of that checkpoint's files, and leaves out all earlier ones.
+    """
     seen, events = lock.look(folder), history.read(folder)
-    findings = locating.examine_run(folder, checksums=False)
-    findings = findings if seen.running else _verified_from_the_top(findings)
+    findings = _newest(folder) if quick else locating.examine_run(folder, checksums=False)
+    findings = findings if seen.running or quick else _verified_from_the_top(findings)
     manifests = [finding.manifest for finding in reversed(findings) if finding.manifest]
     current = next((manifest for manifest in manifests if manifest.finite), manifests[0] if manifests else None)
     saved = step = current.progress.step if current else 0
@@ -82,6 +85,29 @@ def _verified_from_the_top(findings: list[Finding]) -> list[Finding]:
         if (manifest := verified[index].manifest) and manifest.finite:
             break
     return verified
+
+
+def _newest(folder: RunFolder) -> list[Finding]:
+    """The newest checkpoint that looks complete, and the later ones that do not."""
+    while True:
+        listed, findings = folder.steps(), list[Finding]()
+        for step, path in reversed(listed.items()):
+            findings.insert(0, _with_sizes_checked(locating.examine(step, path, checksums=False)))
+            if (manifest := findings[0].manifest) and manifest.finite:
+                break
+        if not any(finding.damage for finding in findings) or folder.steps() == listed:  # else a live run pruned it
+            return findings
+
+
+def _with_sizes_checked(finding: Finding) -> Finding:
+    for name, entry in finding.manifest.files.items() if finding.manifest else ():
+        try:
+            size = (finding.path / name).stat().st_size
+        except FileNotFoundError:
+            return Finding(finding.step, finding.path, damage=f"{name} is missing")
+        if size != entry.size:
+            return Finding(finding.step, finding.path, damage=f"{name} has {size:,} bytes, not {entry.size:,}")
+    return finding
 
 
 def _state_at_rest(events: Sequence[Event], current: Manifest | None) -> State:

@@ -1,0 +1,93 @@
+"""Many runs at a glance: finding them, and for each as much as can be known without reading its tensors."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from resumer.checkpoint.progress import Scores
+from resumer.config import recording
+from resumer.errors import ResumerError
+from resumer.runfolder import locating, overview
+from resumer.runfolder.folder import RunFolder, step_of
+from resumer.wording import natural_order
+
+_DEPTH = 3  # of folders below the one that is named
+_SIGNS = {"run.json", "live.json", "history.jsonl"}
+_OWN_TO_EACH = ("run_dir", "checkpoint.mirror")
+
+
+@dataclass(frozen=True)
+class Glance:
+    run: str
+    state: str
+    """One of an overview's, or "damaged" if no start could continue it."""
+    step: int | None = None
+    total_steps: int | None = None
+    scores: Scores = field(default_factory=Scores)
+    settings: dict[str, Any] = field(default_factory=dict)
+    damage: str | None = None
+
+
+def runs_among(paths: Sequence[Path]) -> list[RunFolder]:
+    """Each once. What is no run is passed over, as `runs/*` may name notes and logs too."""
+    if missing := [path for path in paths if not os.path.lexists(path)]:
+        raise locating.absent(missing[0])
+    folders: dict[str, RunFolder] = {}
+    for folder in (folder for path in paths for folder in _runs_in(path, _DEPTH)):
+        folders.setdefault(os.path.realpath(folder.path), folder)
+    if not folders:
+        raise locating.absent(paths[0])
+    return list(folders.values())
+
+
+def _runs_in(path: Path, depth: int) -> Iterator[RunFolder]:
+    """`path` if it is a run, however damaged, and else those below it."""
+    try:
+        names = sorted(os.listdir(path), key=natural_order)
+        is_run = bool(_SIGNS.intersection(names)) or _has_checkpoints(path / "checkpoints")
+    except NotADirectoryError:
+        return
+    except OSError:  # it may be a run, and its row will say why that is not known
+        names, is_run = [], True
+    if is_run:
+        yield RunFolder.at(path)
+    elif depth:
+        for name in names:
+            if not name.startswith(".") and os.path.isdir(path / name):
+                yield from _runs_in(path / name, depth - 1)
+
+
+def _has_checkpoints(path: Path) -> bool:
+    return path.is_dir() and any(step_of(name) is not None for name in os.listdir(path))
+
+
+def glance(folder: RunFolder) -> Glance:
+    """Takes no lock and writes nothing. Whatever is wrong with the run is part of the answer."""
+    copied = recording.copied_settings(folder.path)
+    try:
+        view = overview.of(folder, quick=True)
+    except (ResumerError, OSError) as error:
+        return Glance(folder.shown, "damaged", settings=copied, damage=str(error).partition("\n")[0])
+    manifests = [found.manifest for found in view.checkpoints if found.manifest]
+    damage = next((f"step {f.step}: {f.damage}" for f in reversed(view.checkpoints) if f.damage), None)
+    if damage and not manifests and view.state != "running":
+        return Glance(folder.shown, "damaged", settings=copied, damage=damage)
+    settings = recording.with_unrecorded(manifests[0].settings, copied) if manifests else copied
+    return Glance(folder.shown, view.state, view.step, view.total_steps, view.scores, settings, damage)
+
+
+def differing(glances: Sequence[Glance]) -> list[str]:
+    """The keys of the settings that are not the same in all runs of which any are known."""
+    known = [glance.settings for glance in glances if glance.settings]
+    keys = dict.fromkeys(key for settings in known for key in settings if key not in _OWN_TO_EACH)
+    return [key for key in keys if any(settings.get(key) != known[0].get(key) for settings in known)]
+
+
+def best_of(glances: Sequence[Glance]) -> Glance | None:
+    """None if the runs are not scored alike."""
+    scored = [(glance.scores.best.value, glance) for glance in glances if glance.scores.best]
+    if len({(glance.scores.monitor, glance.scores.mode) for _, glance in scored}) != 1:
+        return None
+    return (min if scored[0][1].scores.mode == "min" else max)(scored, key=lambda pair: pair[0])[1]
