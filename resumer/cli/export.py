@@ -1,17 +1,14 @@
 """resumer export"""
 
-import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
 
 from resumer.checkpoint import disk
-from resumer.cli import configuring, layout
-from resumer.config.schema import Config
-from resumer.errors import ConfigError
+from resumer.cli import configuring, layout, rebuilding
 from resumer.exporting import delivery, weights
 from resumer.importing import contents
 from resumer.importing.contents import Contents
@@ -26,6 +23,7 @@ class _Request:
     out: Path
     averaged: bool
     part: str | None
+    trainable: bool
 
 
 @click.command("export", cls=configuring.TakesOverrides)
@@ -35,8 +33,8 @@ class _Request:
 @click.option("--at", metavar="STEP|best", help="Which checkpoint; the latest by default.")
 @click.option("--model", "part", metavar="NAME", help="One of several models, or a sublayer.")
 @click.option("--no-ema", is_flag=True, help="The trained weights, even if the run keeps a moving average.")
-@click.option("-c", "--config", metavar="CONFIG", help="For inference; by default the run's own config.yaml.")
-@click.option("-o", "--override", "overrides", multiple=True, metavar="KEY=VALUE...", help="Change its settings.")
+@click.option("--trainable", is_flag=True, help="Only what trains, such as an adapter.")
+@rebuilding.config_options
 def command(
     run: Path,
     kind: str,
@@ -44,6 +42,7 @@ def command(
     at: str | None,
     part: str | None,
     no_ema: bool,
+    trainable: bool,
     config: str | None,
     overrides: tuple[str, ...],
 ) -> None:
@@ -52,13 +51,16 @@ def command(
     \b
     Example:
       resumer export runs/digits --format pdparams --out digits.pdparams --at best
+      resumer export runs/tuned --format safetensors --out adapter.safetensors --trainable
       resumer export runs/digits --format inference --out serving/digits
     """
-    run, request = run.expanduser(), _Request(kind, _place(out, kind), not no_ema, part)
+    if trainable and kind == "inference":
+        raise click.UsageError("an inference model needs all weights; use --trainable with pdparams or safetensors")
+    run, request = run.expanduser(), _Request(kind, _place(out, kind), not no_ema, part, trainable)
     if not (locating.checkpoint_folder(run) or locating.run_folder(run)):
         raise locating.absent(run)
     if kind == "inference":
-        layout.echo_lines(_inference(run, at, request, config, overrides))
+        layout.echo_lines(_inference(run.absolute(), at, request, config, overrides))
     else:
         layout.echo_lines(contents.using([run], at, lambda checkpoint: _weights(checkpoint, request)))
 
@@ -71,52 +73,34 @@ def _place(out: str, kind: str) -> Path:
 
 
 def _weights(checkpoint: Contents, request: _Request) -> list[str]:
-    model = weights.weights(checkpoint, request.averaged, request.part)
+    model = weights.weights(checkpoint, request.averaged, request.part, request.trainable)
     with delivery.staged(request.out) as file, disk.reporting(f"write {request.out}"):
         weights.WRITERS[request.format](model, file)
         size = disk.size_text(file.stat().st_size)
-    origin = _origin(checkpoint, request, checkpoint.step)
-    return [f"wrote {request.out} ({counted(len(model.forms), 'tensor')}, {size}): {origin}"]
+    return [f"wrote {request.out} ({counted(len(model.forms), 'tensor')}, {size}): {_origin(checkpoint, request)}"]
 
 
 def _inference(run: Path, at: str | None, request: _Request, config: str | None, overrides: Sequence[str]) -> list[str]:
-    checkpoint = contents.of(run, at)
-    averaged = request.averaged and weights.has_average(checkpoint)
-    # The checkpoint says whether there is an average. paddle.jit.save converts the model once its inputs are known.
-    overrides = [*overrides, f"train.ema={'{}' if averaged else 'null'}", "train.to_static=false"]
-    settings = _settings(checkpoint.path, config, overrides)
+    # paddle.jit.save converts the model once its inputs are known.
+    overrides = [*overrides, "train.to_static=false", *([] if request.averaged else ["train.ema=null"])]
+    advice = "Or take the weights alone:   --format pdparams"
+    settings = rebuilding.config_of(contents.located(run, at), config, overrides, advice)
     trainer = loading.trainer_class(settings)(settings)
     from resumer.trainer import exporting
 
-    named = checkpoint.path.absolute() if locating.checkpoint_folder(run) else at  # a live run moves on meanwhile
+    job, checkpoint = exporting.loaded(trainer, run, at)
     with delivery.staged(request.out) as prefix:
-        proof = exporting.export(trainer, named, prefix, request.part)
+        proof = exporting.export(trainer, job, prefix, request.part)
     verdict = "the model draws random numbers in eval mode, so only the shapes of its outputs were compared"
     if proof.largest_difference is not None:
         verdict = f"paddle.inference answers as the live model does, within {proof.largest_difference:.2g}"
     files = ", ".join(str(request.out.with_name(name)) for name in proof.files)
-    facts = [*(("Input", text) for text in proof.inputs), ("Checked", verdict)]
-    return [f"wrote {files}: {_origin(checkpoint, request, trainer.global_step)}", *layout.columns(facts)]
+    facts = [*(("Input", text) for text in proof.inputs), ("Tried", "; ".join(proof.tried)), ("Checked", verdict)]
+    origin = _origin(contents.of_stored(checkpoint), replace(request, averaged=bool(settings.train.ema)))
+    return [f"wrote {files}: {origin}", *layout.columns(facts)]
 
 
-def _settings(checkpoint: Path, config: str | None, overrides: Sequence[str]) -> Config:
-    folder = checkpoint.absolute().parent.parent
-    folder = folder.parent if folder.name == "set-aside" else folder
-    overrides = [*overrides, f"run_dir={json.dumps(str(folder), ensure_ascii=False)}"]
-    if config:
-        return loading.checked_config(config, overrides)
-    own = next(filter(Path.exists, [folder / "config.resolved.yaml"]), folder / "config.yaml")
-    try:
-        return loading.checked_config(layout.short_path(own), overrides)
-    except ConfigError as error:
-        raise ConfigError(
-            f"an inference model is built by the run's trainer: {error}\n"
-            "Name a config that has one:  -c CONFIG\n"
-            "Or take the weights alone:   --format pdparams"
-        ) from None
-
-
-def _origin(checkpoint: Contents, request: _Request, step: int | None) -> str:
+def _origin(checkpoint: Contents, request: _Request) -> str:
     what = "the moving average" if request.averaged and weights.has_average(checkpoint) else "the weights"
     finite = checkpoint.stored is None or checkpoint.stored.manifest.finite
-    return f"{what} of step {step}" + ("" if finite else ", which holds values that are not finite")
+    return f"{what} of step {checkpoint.step}" + ("" if finite else ", which holds values that are not finite")

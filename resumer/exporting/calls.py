@@ -73,9 +73,15 @@ def watched(model: paddle.nn.Layer, step: Callable[[], object]) -> Call | None:
 
 
 def declared(model: paddle.nn.Layer, specs: Any) -> Call:
-    """The call that `input_spec()` describes."""
+    """The call that `input_spec()` describes. Specs that are all named for arguments go to those, in any order."""
+    signature, specs = _signature(model), specs if isinstance(specs, list | tuple) else [specs]
+    by_name = {spec.name: spec for spec in specs if isinstance(spec, InputSpec) and spec.name}
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    are_keywords = by_name.keys() <= signature.parameters.keys() or kinds == {inspect.Parameter.VAR_KEYWORD}
     try:
-        call = Call(_signature(model).bind(*(specs if isinstance(specs, list | tuple) else [specs])))
+        call = Call(
+            signature.bind(**by_name) if len(by_name) == len(specs) and are_keywords else signature.bind(*specs)
+        )
     except TypeError as error:
         raise ConfigError(f"input_spec() does not fit {type(model).__name__}.forward: {error}") from None
     if not call.inputs() or not all(isinstance(spec, InputSpec) for _, spec in call.inputs()):
@@ -99,11 +105,12 @@ def specs_of(call: Call) -> list[InputSpec]:
 
 
 def examples(specs: Sequence[InputSpec], real: Call | None) -> list[paddle.Tensor]:
-    """A tensor for each spec: the next of the real call's that fits, or else one that is made up."""
-    unused, chosen = [tensor for _, tensor in real.inputs()] if real else [], []
+    """For each spec, one of the real call's tensors that fits, by its name or else in order; or else a made-up one."""
+    unused, chosen = real.inputs() if real else [], []
     for spec in specs:
-        index = next((index for index, tensor in enumerate(unused) if _fits(tensor, spec)), None)
-        chosen.append(_made_up(spec) if index is None else unused.pop(index))
+        fitting = [index for index, (_, tensor) in enumerate(unused) if _fits(tensor, spec)]
+        fitting = [index for index in fitting if unused[index][0] == spec.name] or fitting
+        chosen.append(unused.pop(fitting[0])[1] if fitting else _made_up(spec))
     return chosen
 
 

@@ -1,6 +1,8 @@
 """Saves a model with `paddle.jit.save`, and proves with `paddle.inference` that the files answer as it does."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,22 @@ import paddle.inference
 from paddle.static import InputSpec
 
 from resumer.errors import ResumerError
-from resumer.exporting import calls
+from resumer.exporting import calls, lengths
 from resumer.exporting.calls import Call
+from resumer.exporting.lengths import Axes, Tensors
+from resumer.wording import listing
 
 _TOLERANCE = 1e-3  # of an output's largest value; fused kernels round differently
+_LABELS = re.compile(r"(^|_)(labels?|targets?|gt)(_|$)|^y$|^(start|end)_positions$")
+_Trial = tuple[Tensors, list[np.ndarray]]  # inputs, and the live model's answer
 
 
 @dataclass(frozen=True)
 class Proof:
     files: list[str]
     inputs: list[str]
+    tried: list[str]
+    """The shapes of the inputs in each trial."""
     largest_difference: float | None
     """None for a model that draws random numbers, of which only the shapes can be compared."""
 
@@ -37,31 +45,80 @@ class _Served(paddle.nn.Layer):
         return self.model(*arguments.args, **arguments.kwargs)
 
 
-def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path) -> Proof:
+def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path, warn: Callable[[str], None]) -> Proof:
     """`call` gives the inputs, and `real` the data to try them with. The model must be in eval mode."""
     served, specs = _Served(model, call), calls.specs_of(call)
     served.eval()
     first = calls.examples(specs, real)
-    trials = [(first, _answer(served, first))]
-    repeats = all(
-        np.array_equal(a, b, equal_nan=True) for a, b in zip(trials[0][1], _answer(served, first), strict=True)
-    )
-    if any(tuple(spec.shape[:1]) == (-1,) for spec in specs):  # a length baked into the graph shows at another
-        other = [_resized(t) if tuple(spec.shape[:1]) == (-1,) else t for spec, t in zip(specs, first, strict=True)]
-        try:
-            trials.append((other, _answer(served, other)))
-        except (ValueError, RuntimeError) as error:
-            raise _refusal("the model cannot take another batch size", error) from None
+    answer = _answer(served, first)
+    repeats = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(answer, _answer(served, first), strict=True))
+    trials = [(first, answer), *_at_other_sizes(served, specs, first)]
+    if call is real and (doubts := _doubts(served, specs, first, answer)):
+        warn(doubts)
     paddle.jit.save(served, str(prefix), input_spec=[specs])
     gaps = [
         _gap(expected, _predicted(prefix, specs, tensors), repeats, _shapes(tensors)) for tensors, expected in trials
     ]
-    inputs = [f"{s.name} {calls.dtype_name(s)} {[None if n < 0 else n for n in s.shape]}" for s in specs]
-    return Proof(sorted(file.name for file in prefix.parent.iterdir()), inputs, max(gaps) if repeats else None)
+    return Proof(
+        files=sorted(file.name for file in prefix.parent.iterdir()),
+        inputs=[f"{spec.name} {calls.dtype_name(spec)} {_shown(spec.shape)}" for spec in specs],
+        tried=[_shapes(tensors) for tensors, _ in trials],
+        largest_difference=max(gaps) if repeats else None,
+    )
 
 
-def _resized(tensor: paddle.Tensor) -> paddle.Tensor:
-    return paddle.concat([tensor, tensor[:1]])
+def _shown(shape: Sequence[int]) -> list[int | None]:
+    return [None if length < 0 else length for length in shape]
+
+
+def _at_other_sizes(served: _Served, specs: Sequence[InputSpec], first: Tensors) -> Iterator[_Trial]:
+    """A size that is baked into the graph shows at another."""
+    free = [(index, axis) for index, spec in enumerate(specs) for axis, length in enumerate(spec.shape) if length < 0]
+    if batch := [(index, axis) for index, axis in free if axis == 0]:
+        more = lengths.resized(first, batch, lambda size: size + 1)
+        try:
+            yield more, _answer(served, more)
+        except (ValueError, RuntimeError) as error:
+            raise _refusal("the model cannot take another batch size", error) from None
+    if (others := [(index, axis) for index, axis in free if axis]) and (
+        trial := _at_another_length(served, first, others)
+    ):
+        yield trial
+
+
+def _at_another_length(served: _Served, first: Tensors, axes: Axes) -> _Trial | None:
+    for tensors in lengths.other_lengths(first, axes):
+        with suppress(Exception):  # however the model's own code says that it does not take this length
+            return tensors, _answer(served, tensors)
+    return None
+
+
+def _doubts(served: _Served, specs: Sequence[InputSpec], first: Tensors, answer: Sequence[np.ndarray]) -> str:
+    """What a batch says of the inputs that may hold only for training, and the `input_spec` that would settle it."""
+    problems = []
+    if labels := [spec.name for spec in specs if _LABELS.search(spec.name)]:
+        problems.append(f"{listing(labels)} is an input of the saved model, as val_step passes it")
+    elif len(specs) > 1 and any(output.ndim == 0 for output in answer):
+        problems.append("the model returns a single number, like a loss, so one of its inputs may be the labels")
+    free = {place for axes in lengths.equal_lengths(first) if _at_another_length(served, first, axes) for place in axes}
+    if free:
+        sizes = ", ".join(map(str, sorted({first[index].shape[axis] for index, axis in free})))
+        problems.append(
+            f"the saved model takes only the length {sizes} of the first batch, though the model takes others"
+        )
+    if not problems:
+        return ""
+    lines = [
+        "; and ".join(problems),
+        "To choose the inputs, define in the Trainer:",
+        "  def input_spec(self):",
+        "      return [",
+    ]
+    for index, spec in enumerate(specs):
+        shape = _shown([-1 if (index, axis) in free else length for axis, length in enumerate(spec.shape)])
+        if spec.name not in labels:
+            lines.append(f'          paddle.static.InputSpec({shape}, "{calls.dtype_name(spec)}", "{spec.name}"),')
+    return "\n".join([*lines, "      ]"])
 
 
 def _shapes(tensors: Sequence[Any]) -> str:

@@ -1,4 +1,4 @@
-"""From a Trainer and one of its checkpoints to an inference model. The run folder is only read."""
+"""A Trainer at one of its checkpoints, and from there an inference model. The run folder is only read."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,18 +6,31 @@ from typing import Any
 
 import paddle
 
+from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.data import collation
 from resumer.errors import ConfigError
 from resumer.exporting import calls, inference
+from resumer.importing import contents
+from resumer.importing.contents import Contents
 from resumer.trainer import Trainer, construction_of
 from resumer.trainer.job import Job
 from resumer.wording import listing
 
 
-def export(trainer: Trainer, at: Path | str | None, prefix: Path, part: str | None) -> inference.Proof:
-    """`at` is as for `Trainer.evaluate`. `part` names one of several models, or a sublayer."""
+def loaded(trainer: Trainer, run: Path, at: str | None) -> tuple[Job, StoredCheckpoint]:
+    """The checkpoint is chosen only once all is built, as a live run moves on meanwhile."""
     job = Job(construction_of(trainer))
-    job.load(at)
+
+    def load(found: Contents) -> StoredCheckpoint:
+        assert found.stored
+        job.engine.load(found.stored)
+        return found.stored
+
+    return job, contents.using([run], at, load)
+
+
+def export(trainer: Trainer, job: Job, prefix: Path, part: str | None) -> inference.Proof:
+    """`part` names one of several models, or a sublayer."""
     model = _chosen(trainer.model, part)
     with job.engine.live.layers.evaluating(), trainer.supervisor.averaged():
         with paddle.no_grad():
@@ -29,7 +42,7 @@ def export(trainer: Trainer, at: Path | str | None, prefix: Path, part: str | No
                 f"val_step does not call {type(model).__name__} with tensors, so its inputs are not known\n"
                 f"Define input_spec(self) in {type(trainer).__name__}, to return a list of paddle.static.InputSpec."
             )
-        return inference.save(model, call, real, prefix)
+        return inference.save(model, call, real, prefix, job.engine.console.warn)
 
 
 def _chosen(models: Any, part: str | None) -> paddle.nn.Layer:

@@ -1,0 +1,64 @@
+"""resumer eval"""
+
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import click
+
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.cli import configuring, layout, rebuilding
+from resumer.config.loading import load_config
+from resumer.config.schema import Config
+from resumer.importing import contents
+from resumer.launch import loading
+
+
+@click.command("eval", cls=configuring.TakesOverrides)
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--at", metavar="STEP|best", help="Which checkpoint; the latest by default.")
+@rebuilding.config_options
+@layout.json_option
+def command(run: Path, at: str | None, config: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Validate a checkpoint. The run is only read, so it may be live.
+
+    \b
+    Example:
+      resumer eval runs/digits --at best
+      resumer eval runs/digits --at best -o data.split=test --json
+    """
+    run = run.expanduser().absolute()
+    checkpoint = contents.located(run, at)
+    settings = _in_the_same_batches(rebuilding.config_of(checkpoint, config, overrides), checkpoint.processes)
+    with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the answer
+        trainer = loading.trainer_class(settings)(settings)
+        from resumer.trainer.exporting import loaded
+
+        job, checkpoint = loaded(trainer, run, at)
+        metrics = job.evaluate()
+    if as_json:
+        layout.echo_json(metrics)
+    else:
+        layout.echo_lines(_lines(checkpoint, settings, metrics))
+
+
+def _in_the_same_batches(config: Config, processes: int) -> Config:
+    """Several processes validate in batches of one's share. Other batches would round differently."""
+    if processes == 1 or config.validate.batch_size or config.train.micro_batch_size:
+        return config
+    return load_config(config, [f"validate.batch_size={-(-config.train.batch_size // processes)}"])
+
+
+def _lines(checkpoint: StoredCheckpoint, config: Config, metrics: Mapping[str, float]) -> list[str]:
+    progress = checkpoint.manifest.progress
+    logged = checkpoint.values()["log"]["latest"]["validation"] if progress.validated_at == progress.step else {}
+
+    def remark(name: str) -> str:
+        if not isinstance(logged.get(name), float):
+            return ""
+        return "as the run logged" if logged[name] == metrics[name] else f"the run logged {logged[name]!r}"
+
+    what = "the moving average" if config.train.ema else "the weights"
+    rows = [(name, repr(value), remark(name)) for name, value in metrics.items()]
+    return [f"{layout.short_path(checkpoint.path)}: {what} of step {checkpoint.step}", *layout.columns(rows)]

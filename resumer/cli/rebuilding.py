@@ -1,0 +1,56 @@
+"""For the commands that build a run's Trainer again: the config that belongs to a checkpoint."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.cli import layout
+from resumer.config import recording
+from resumer.config.edits import edits_between
+from resumer.config.loading import load_config
+from resumer.config.schema import Config
+from resumer.errors import ConfigError
+from resumer.launch import loading
+
+
+def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `-c CONFIG` and `-o`, as the parameters `config` and `overrides`."""
+    for add in (
+        click.option("-o", "--override", "overrides", multiple=True, metavar="KEY=VALUE...", help="Change settings."),
+        click.option("-c", "--config", metavar="CONFIG", help="Builds the Trainer; by default the run's own config."),
+    ):
+        command = add(command)
+    return command
+
+
+def config_of(checkpoint: StoredCheckpoint, file: str | None, overrides: Sequence[str], advice: str = "") -> Config:
+    """`file`, or else the run's config as it was at that step. The checkpoint says whether there is an average.
+
+    `advice` is a further way on for a run that has no Trainer.
+    """
+    folder = checkpoint.path.absolute().parent.parent
+    folder = folder.parent if folder.name == "set-aside" else folder
+    has_average = any(name.startswith("ema/") for name in checkpoint.index)
+    overrides = [f"train.ema={'{}' if has_average else 'null'}", *overrides]
+    overrides.append(f"run_dir={json.dumps(str(folder), ensure_ascii=False)}")
+    if file:
+        return loading.checked_config(file, overrides)
+    latest = _latest_config(folder, advice)
+    earlier = load_config(recording.as_it_was(latest, checkpoint.manifest.settings))
+    if edits := edits_between(recording.flat_settings(earlier), recording.flat_settings(latest)):
+        click.echo(
+            f"using the settings of step {checkpoint.step}; edited since: {'; '.join(map(str, edits))}", err=True
+        )
+    return load_config(earlier, overrides)
+
+
+def _latest_config(folder: Path, advice: str) -> Config:
+    try:
+        return loading.checked_config(layout.short_path(recording.copy_in(folder)), [])
+    except ConfigError as error:
+        lines = [f"the model is built by the run's Trainer: {error}", "Name a config that has one:  -c CONFIG", advice]
+        raise ConfigError("\n".join(filter(None, lines))) from None
