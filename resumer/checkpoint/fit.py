@@ -36,11 +36,18 @@ def tensor_differences(
     for full_name in {**live, **saved}:
         section, _, name = full_name.partition("/")
         before, now = saved.get(full_name), live.get(full_name)
-        if before == now or (full_name in loose and not now):
+        if before == now or (full_name in loose and not now) or _is_recast(manifest, before, now):
             continue
         if section != "tracked" or name.partition(".")[0] not in came_or_went:
             found.append(Difference(name, _describe(before, now), _describe(now, before)))
     return found
+
+
+def _is_recast(manifest: Manifest, before: Form | None, now: Form | None) -> bool:
+    """At amp's level O2, one model has half-precision weights on a device, and float32 on a CPU."""
+    if not (before and now and before[1] == now[1] and manifest.settings.get("train.amp.level") == "O2"):
+        return False
+    return {before[0], now[0]} == {"float32", manifest.settings["train.amp.dtype"]}
 
 
 def optimizer_differences(manifest: Manifest, live: Mapping[str, str], tracked: Sequence[str]) -> list[Difference]:

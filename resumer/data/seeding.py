@@ -7,6 +7,8 @@ import numpy as np
 import paddle
 import xxhash
 
+from resumer.state import memory
+
 
 def derive(run_seed: int, purpose: str, *position: int | str) -> int:
     """A 63-bit seed. Part of the run format: a change would alter the draws of every run that is continued."""
@@ -17,6 +19,8 @@ def seed(value: int) -> None:
     """Seed Paddle's, NumPy's and Python's global generators."""
     value = operator.index(value)
     paddle.seed(value)
+    if not paddle.in_dynamic_mode() and isinstance(place := memory.current_place(), paddle.CustomPlace):
+        paddle.base.core.default_custom_device_generator(place).manual_seed(value)  # which Paddle forgets
     np.random.seed(value % 2**32)
     random.seed(value)
 

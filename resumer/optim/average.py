@@ -29,6 +29,7 @@ class Average(Part):
 
     def reset(self) -> None:
         """Begin at the present weights."""
+        self._shadows.clear()  # first, or the device would hold both
         self._shadows, self.count = {name: _widened(p).clone() for name, p in self._weights.items()}, 0
 
     @paddle.no_grad()

@@ -13,7 +13,7 @@ import xxhash
 
 from resumer.checkpoint.manifest import ITEM_SIZES
 from resumer.checkpoint.stored import Stored, StoredCheckpoint
-from resumer.checkpoint.tensor_file import Blob, numpy_dtype, raw_bytes
+from resumer.checkpoint.tensor_file import Blob, raw_bytes
 
 
 def dtype_of(tensor: paddle.Tensor) -> str:
@@ -39,7 +39,22 @@ def _view(tensor: paddle.Tensor) -> np.ndarray:
 
 def bytes_of(tensor: paddle.Tensor) -> np.ndarray:
     """Flat uint8: a view on the CPU, and Paddle's own copy from any other device."""
-    return _view(tensor if _is_flat_on_cpu(tensor) else tensor.detach().contiguous().cpu())
+    if _is_flat_on_cpu(tensor):
+        return _view(tensor)
+    flat = tensor.detach().contiguous()
+    _wait_for_device()
+    return _view(flat.cpu())
+
+
+def _wait_for_device() -> None:
+    """Paddle's blocking copy does not wait for the streams of a static Executor, of collectives, or of the user."""
+    if not isinstance(current_place(), paddle.CPUPlace):
+        paddle.device.synchronize()
+
+
+def current_place() -> Any:
+    """Without the last underscore, Paddle answers "undefined" in static mode."""
+    return paddle.framework._current_expected_place_()
 
 
 def checksum(tensors: Iterable[paddle.Tensor]) -> str:
@@ -68,7 +83,7 @@ def from_array(array: np.ndarray) -> paddle.Tensor:
 
     It does copy: NumPy aligns memory differently from call to call, and a kernel's bits may depend on that.
     """
-    return paddle.Tensor(array, paddle.framework._current_expected_place(), False, False, None, True)
+    return paddle.Tensor(array, current_place(), False, False, None, True)
 
 
 def watch(tensor: paddle.Tensor) -> Callable[[], bool]:
@@ -82,10 +97,16 @@ def watch(tensor: paddle.Tensor) -> Callable[[], bool]:
 
 def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:
     """A new tensor on the current device, or on the CPU."""
-    if on_cpu and paddle.get_device() != "cpu":
-        return paddle.to_tensor(np.empty(tuple(shape), numpy_dtype(dtype)), place=paddle.CPUPlace())
     with paddle.base.dygraph.guard() if not paddle.in_dynamic_mode() else paddle.no_grad():
-        return paddle.empty(list(shape), dtype)
+        kind = paddle.pir.core.convert_np_dtype_to_dtype_(dtype)
+        return paddle._C_ops.empty(list(shape), kind, paddle.CPUPlace() if on_cpu else current_place())
+
+
+def _on_host(array: np.ndarray, dtype: str) -> paddle.Tensor:
+    """The array's bytes as a tensor of that type, which NumPy may lack."""
+    tensor = empty(dtype, array.shape, on_cpu=True)
+    _view(tensor)[:] = raw_bytes(array)
+    return tensor
 
 
 def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
@@ -93,13 +114,16 @@ def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
     if _is_flat_on_cpu(tensor):
         _view(tensor)[:] = raw_bytes(array)
     else:
-        tensor.set_value(array)
+        overwrite(tensor, _on_host(array, dtype_of(tensor)))
 
 
 def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
-    """Copy values in place, unseen by autograd."""
+    """Copy values in place, unseen by autograd. The tensor stays on its device, or in its pinned memory."""
     if _is_flat_on_cpu(tensor):
         _view(tensor)[:] = bytes_of(source)
+    elif source.place.is_cpu_place() and tensor.is_contiguous():
+        _wait_for_device()
+        tensor.copy_(source, True)  # blocking, as the source may be freed at once
     else:
         tensor.set_value(source)
 
@@ -116,10 +140,12 @@ def keep(tensors: Iterable[paddle.Tensor]) -> Callable[[], None]:
 
 
 def fill(checkpoint: StoredCheckpoint, targets: Iterable[tuple[Stored, paddle.Tensor]]) -> None:
-    """Read stored tensors into live ones, with no copy in between on the CPU."""
+    """Read stored tensors into live ones, with no copy in between on the CPU, and none on a device."""
     direct = []
     for stored, tensor in {id(pair[1]): pair for pair in targets}.values():  # a tied weight is read once
-        if _is_flat_on_cpu(tensor):
+        if stored.entry.dtype != dtype_of(tensor):  # weights of amp's level O2, which a CPU does not cast
+            overwrite(tensor, _on_host(checkpoint.array(stored), stored.entry.dtype).astype(tensor.dtype))
+        elif _is_flat_on_cpu(tensor):
             direct.append((stored, _view(tensor)))
         else:
             assign(tensor, checkpoint.array(stored))

@@ -19,6 +19,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from resumer.checkpoint import fit
 from resumer.checkpoint.fit import Difference
+from resumer.checkpoint.stored import Stored
 from resumer.checkpoint.tensor_file import Blob
 from resumer.config.edits import Edit
 from resumer.errors import ConfigError
@@ -75,6 +76,7 @@ class LiveOptimizer:
         *wrappers, plain = _wrappers(optimizer)
         sharding = next((wrapper for wrapper in wrappers if "_rank2params" in vars(wrapper)), None)
         self.name, self.optimizer, self.is_wrapped, self.is_sharded = name, optimizer, bool(wrappers), bool(sharding)
+        self.plain = plain
         self._stepping = sharding or plain  # the outer wrapper would only average the gradients once more
         self._parts = {"": plain} | ({"inner.": plain.inner_optimizer} if hasattr(plain, "inner_optimizer") else {})
         self._by_name = dict(parameters)
@@ -148,6 +150,18 @@ class LiveOptimizer:
                     found.setdefault(owners[owner], {})[prefix + plain_slot] = tensor
         return found
 
+    def keep(self) -> Callable[[], None]:
+        """Copy its parameters and slots. Gives the call that puts them back, and drops the slots made since."""
+        slots = self.slots()
+        trained = [parameter for parameter in self.parameters if not parameter.stop_gradient]
+        put_back_values = memory.keep([*trained, *(slot for own in slots.values() for slot in own.values())])
+
+        def put_back() -> None:
+            put_back_values()
+            self.attach(slots)
+
+        return put_back
+
     def takes(self, parameter: str) -> bool:
         """Whether this process keeps the slots of a parameter: those of its shard, or else of any that exists."""
         if not self.is_sharded or parameter not in self._by_name:
@@ -155,9 +169,14 @@ class LiveOptimizer:
         return id(self._by_name[parameter]) in self._shard
 
     def new_slot(self, slot: str, dtype: str, shape: tuple[int, ...]) -> paddle.Tensor:
-        """An empty tensor for a slot. Adam keeps its beta powers on the CPU on any device."""
-        is_adam = isinstance(_rate_holder(self.optimizer), paddle.optimizer.Adam | paddle.optimizer.AdamW)
-        return memory.empty(dtype, shape, on_cpu=is_adam and slot.endswith("_pow_acc"))
+        """An empty tensor for a slot. Adam and Lamb keep their beta powers on the CPU on any device."""
+        kinds = paddle.optimizer.Adam, paddle.optimizer.AdamW, paddle.optimizer.Lamb
+        on_cpu = isinstance(_rate_holder(self.optimizer), kinds) and slot.endswith("_pow_acc")
+        return memory.empty(dtype, shape, on_cpu)
+
+    def trained(self) -> dict[str, paddle.Tensor]:
+        """Its parameters by name, over all shards."""
+        return {self._names[parameter.name]: parameter for parameter in self.parameters}
 
     def attach(self, slots: Slots) -> None:
         """Make these the optimizer's only slots."""
@@ -251,10 +270,30 @@ def _prefix(live: LiveOptimizer) -> str:
     return f"optimizer/{live.name}/" if live.name else "optimizer/"
 
 
+def _with_masters_as_needed(
+    saved: Saved, live: LiveOptimizer, fresh: Collection[str]
+) -> tuple[dict[str, Stored], list[tuple[Stored, paddle.Tensor]]]:
+    """The stored tensors, and those to read into parameters.
+
+    Between a device at amp's level O2 and a CPU, what is a master weight on the one is the weight on the other.
+    """
+    stored, weights = dict(saved.tensors), []
+    for name, parameter in live.trained().items():
+        master, weight = f"{_prefix(live)}{name}/{MASTER}", stored.get(f"model/{name}")
+        if name in fresh or weight is None or weight.entry.dtype == memory.dtype_of(parameter):
+            continue
+        if master in stored:
+            weights.append((stored.pop(master), parameter))
+        elif weight.entry.dtype == "float32" and getattr(live.plain, "_multi_precision", False):
+            stored[master] = weight
+    return stored, weights
+
+
 def _read_slots(saved: Saved, live: LiveOptimizer, fresh: Collection[str]) -> Slots:
     slots: Slots = {}
-    targets, prefix = [], _prefix(live)
-    for name, at in saved.tensors.items():
+    prefix = _prefix(live)
+    stored, targets = _with_masters_as_needed(saved, live, fresh)
+    for name, at in stored.items():
         parameter, _, slot = name.removeprefix(prefix).rpartition("/")
         if name.startswith(prefix) and parameter not in fresh and live.takes(parameter):
             tensor = slots.setdefault(parameter, {})[slot] = live.new_slot(slot, at.entry.dtype, at.entry.shape)

@@ -85,9 +85,7 @@ class LiveProgram(Part):
 
     def assign(self, name: str, array: np.ndarray) -> None:
         tensor = self._tensors[name]
-        tensor.set(
-            array, paddle.CPUPlace() if tensor._place().is_cpu_place() else paddle.framework._current_expected_place()
-        )
+        tensor.set(array, _typed(tensor._place()))
 
     def capture(self) -> Captured:
         blobs = {name: Blob.of(np.array(tensor), self._forms[name][0], True) for name, tensor in self._tensors.items()}
@@ -103,6 +101,17 @@ class LiveProgram(Part):
             if owner not in fresh.tensors and (section == "model" or "" not in fresh.optimizers):
                 self.assign(name, saved.checkpoint.array(saved.tensors[name]))
         return []
+
+
+def _typed(place: Any) -> Any:
+    """A scope's tensor tells its place in a form that its own `set` does not take."""
+    if place.is_gpu_place():
+        return paddle.CUDAPlace(place.gpu_device_id())
+    if place.is_xpu_place():
+        return paddle.XPUPlace(place.xpu_device_id())
+    if place.is_custom_place():
+        return paddle.CustomPlace(place.custom_device_type(), place.custom_device_id())
+    return paddle.CPUPlace()
 
 
 def _dtype(value: Any) -> str:
