@@ -56,6 +56,7 @@ class Supervisor:
         clip_grad_norm: float | None = None,
         amp: Section = None,
         ema: Section = None,
+        deterministic: bool = True,
         time_limit: str | None = None,
         scheduler_unit: str = "step",
         checkpoint: Section = None,
@@ -65,9 +66,10 @@ class Supervisor:
         resume: Section = None,
         guard: Section = None,
     ) -> None:
-        train = {"steps": steps, "epochs": epochs, "clip_grad_norm": clip_grad_norm, "amp": amp, "ema": ema}
+        train: dict[str, Any] = {"steps": steps, "epochs": epochs, "clip_grad_norm": clip_grad_norm}
         sections = {"checkpoint": checkpoint, "validate": validate, "log": log, "init": init, "resume": resume}
-        settings = {"run_dir": run_dir or "", "seed": seed, "train": train | {"time_limit": time_limit}, "guard": guard}
+        train |= {"amp": amp, "ema": ema, "deterministic": deterministic, "time_limit": time_limit}
+        settings = {"run_dir": run_dir or "", "seed": seed, "train": train, "guard": guard}
         settings |= sections | {"scheduler": {"unit": scheduler_unit}}
         config = validated(settings, Places({"": "Supervisor"}), of_own_loop=True)
         live = LiveObjects(run_folder(config).path, model, optimizer, program, track)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
-_ADDED = {"checkpoint.share_frozen": False}  # keys that older checkpoints lack, with what held for those
+# Keys that older checkpoints lack, with what held for those.
+_ADDED = {"checkpoint.share_frozen": False, "train.deterministic": True}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -44,6 +45,14 @@ def _auto_or_interval(value: object) -> Interval | Literal["auto"]:
         raise ValueError(f"{error}; or write auto") from None
 
 
+def _auto_or_positive(value: Any) -> int | Literal["auto"]:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1 != 0:
+        raise ValueError(f"must be an integer of 1 or more, or auto, not {value!r}")
+    return int(value)  # type: ignore[call-overload]
+
+
 def _number(value: object) -> object:
     if isinstance(value, bool | str):
         raise ValueError(f"must be a number, not {'the text ' if isinstance(value, str) else ''}{value!r}")
@@ -79,6 +88,8 @@ Length = Annotated[Interval, PlainValidator(_interval("steps", "epochs", may_be_
 Duration = Annotated[Interval, PlainValidator(_interval("seconds")), _AS_TEXT, WithJsonSchema({"type": "string"})]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+_POSITIVE_SCHEMA = WithJsonSchema({"anyOf": [{"type": "integer", "exclusiveMinimum": 0}, {"const": "auto"}]})
+PositiveOrAuto = Annotated[int | Literal["auto"], PlainValidator(_auto_or_positive), _POSITIVE_SCHEMA]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Patterns = Annotated[list[str], BeforeValidator(_listed)]
@@ -128,8 +139,8 @@ class TrainSettings(Section):
     """Length of the run in optimizer steps."""
     batch_size: Positive = 32
     """Samples per optimizer step, over all processes."""
-    micro_batch_size: Positive | None = None
-    """Samples per forward pass; `batch_size` / processes if null."""
+    micro_batch_size: PositiveOrAuto | None = None
+    """Samples per forward pass; `batch_size` / processes if null. `auto` halves that whenever memory runs out."""
     workers: Count = 0
     """Processes that load batches ahead. The result does not depend on their number."""
     shuffle: bool = True
@@ -146,6 +157,8 @@ class TrainSettings(Section):
     """Keep a moving average of the weights, which validation and export use."""
     to_static: bool = False
     """Compile the model with `paddle.jit.to_static`."""
+    deterministic: bool = True
+    """On a GPU, set Paddle's flags for kernels that repeat their bits, unless you have set those yourself."""
     shard_optimizer: bool = False
     """With several processes, give each a share of the optimizer's state (fleet sharding)."""
     time_limit: Duration | None = None

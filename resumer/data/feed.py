@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -43,6 +44,13 @@ class Feed:
         self.pause()
         self.position = position
         self._set_state(position.state)
+
+    def recut(self, **sizes: Any) -> None:
+        """Go on from here with other sizes in the recipe."""
+        if any(getattr(self._recipe, name) != size for name, size in sizes.items()):
+            self.return_to(self.here())
+            self._recipe = replace(self._recipe, **sizes)
+            self.loader = replace(self.loader, recipe=self._recipe)
 
     def state_dict(self) -> dict[str, Any]:
         return self.here()._asdict() | {"origin": self._origin, "batch_size": self._recipe.batch_size}

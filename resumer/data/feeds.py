@@ -22,7 +22,7 @@ class Feeds(Part):
         self._at_step_start: dict[str, Position] = {}
         self._unchecked: dict[str, None] = {}  # names of feeds whose position was set, but not checked against the data
         self._head_start = 0
-        self._steps = self._batches = 0  # of the unnamed stream, in this start
+        self._steps = self._batches = self._batches_at_step_start = 0  # of the unnamed stream, in this start
         self.taken: list[Batch] = []  # in this step
 
     @property
@@ -79,13 +79,14 @@ class Feeds(Part):
 
     def put_back(self) -> None:
         """Untake the batches of a step that will not be finished."""
+        self._batches = self._batches_at_step_start
         for name, position in self._at_step_start.items():
             self._feeds[name].return_to(position)
         self._at_step_start, self.taken = {}, []
 
     def end_step(self) -> list[Batch]:
         taken, self._at_step_start, self.taken = self.taken, {}, []
-        self._steps += 1
+        self._steps, self._batches_at_step_start = self._steps + 1, self._batches
         return taken
 
     def horizon(self, step: int) -> Horizon:

@@ -93,7 +93,7 @@ class Engine:
             raise ConfigError(
                 "amp, ema, clip_grad_norm and several processes need a model; a program must build them in"
             )
-        precision.prepare(train.amp, list(live.layers.models.values()), [o.optimizer for o in live.optimizers.values()])
+        precision.prepare(train.amp, list(live.layers.models.values()), [o.plain for o in live.optimizers.values()])
 
         self.console = console = Console(speaks=ranks.is_chief)
         self.curves = curves = Curves(folder.path, lambda: self._progress.step, console.warn, config.log.visualdl)
@@ -108,7 +108,7 @@ class Engine:
         self._parts = Parts(
             live.parts(ranks.is_chief),
             self.average,
-            self.step.updater.loss_scale,
+            self.step.parts,
             self.logbook,
             self.feeds,
             RunLength(config, self.feeds, self.schedules) if planner else None,
@@ -156,6 +156,7 @@ class Engine:
                 stack.callback(release)
             stack.callback(lambda: self._mirroring.close(abandon=self.stops.forced))
             stack.callback(lambda: self.writer.close(abandon=self.stops.forced))
+            stack.enter_context(environment.deterministic(self.config.train.deterministic, self.console.say))
             try:
                 self._start()
                 yield
@@ -542,10 +543,10 @@ class Engine:
         else:
             self._saver.requested = True
 
-    def save_before_error(self) -> None:
+    def save_before_error(self, on_all_ranks: bool = False) -> None:
         """An error is on its way, and no step has begun to change anything. One rank alone cannot save."""
         self.feeds.put_back()
-        if self.ranks.size == 1:
+        if self.ranks.size == 1 or on_all_ranks:
             try:
                 self._save_last(finished=False)
             except ResumerError as error:  # the first error is the one to raise

@@ -2,7 +2,8 @@
 
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,12 @@ import paddle
 
 import resumer
 
-_CHANGE_BITS = ("paddle", "device", "threads", "processes")
+_DETERMINISTIC = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
+_CHANGE_BITS = ("paddle", "device", "threads", "processes", "card", "cuda", "cudnn", *_DETERMINISTIC)
+
+
+def _device() -> str:
+    return paddle.get_device().partition(":")[0]
 
 
 def describe(processes: int) -> dict[str, Any]:
@@ -20,16 +26,41 @@ def describe(processes: int) -> dict[str, Any]:
         "paddle": paddle.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
-        "device": paddle.get_device().partition(":")[0],
+        "device": _device(),
         "threads": os.environ.get("OMP_NUM_THREADS", "1"),  # Paddle's default
         "processes": processes,
-    }
+    } | _card()
+
+
+def _card() -> dict[str, Any]:
+    if _device() == "xpu":
+        return {"card": str(paddle.base.core.get_xpu_device_version(int(paddle.get_device().partition(":")[2])))}
+    if _device() != "gpu":
+        return {}
+    versions = {"cuda": paddle.version.cuda(), "cudnn": paddle.device.get_cudnn_version()}
+    return {"card": paddle.device.cuda.get_device_name(), **versions, **paddle.get_flags(list(_DETERMINISTIC))}
+
+
+@contextmanager
+def deterministic(is_wanted: bool, say: Callable[[str], None]) -> Iterator[None]:
+    """On a GPU, have Paddle choose kernels that repeat. A flag that the user has set stays as it is."""
+    before = paddle.get_flags(list(_DETERMINISTIC)) if is_wanted and _device() == "gpu" else {}
+    unset = {name: value for name, value in before.items() if not value and name not in os.environ}
+    if not unset:
+        yield
+        return
+    paddle.set_flags({name: _DETERMINISTIC[name] for name in unset})
+    say(f"set {' and '.join(unset)}, so that the bits repeat; train.deterministic: false may be faster")
+    try:
+        yield
+    finally:
+        paddle.set_flags(unset)
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key in _CHANGE_BITS:
-        if saved.get(key) != now[key]:
-            yield f"{key}: {saved.get(key)} → {now[key]}; the run goes on, but its bits may differ from here"
+        if key in saved and key in now and saved[key] != now[key]:
+            yield f"{key}: {saved[key]} → {now[key]}; the run goes on, but its bits may differ from here"
 
 
 def conflicts() -> Iterator[str]:

@@ -2,22 +2,26 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import paddle
 
+from resumer.config.edits import Edit
 from resumer.config.schema import Config
 from resumer.data import collation
 from resumer.data.batches import Batch, Piece
 from resumer.data.feed import Feed
 from resumer.data.feeds import Feeds
 from resumer.distributed.group import Ranks
+from resumer.distributed.lockstep import Lockstep
 from resumer.engine.guard import Guard
 from resumer.errors import ConfigError
 from resumer.metrics.means import floats
 from resumer.optim.schedule import Schedules
 from resumer.optim.update import Share, Updater
 from resumer.state.live import LiveObjects
+from resumer.state.part import Captured, Fresh, Part, Parts, Saved
 
 _CHECK_SHARE = 0.01  # of the time that may go into checking that `state` can be saved
 
@@ -33,6 +37,20 @@ class Outcome(NamedTuple):
     guarded: bool  # whether `minimize` saw its loss
 
 
+@dataclass
+class MicroBatchChoice(Part):
+    """What `train.micro_batch_size: auto` has come down to. None until memory has run out."""
+
+    size: int | None = None
+
+    def capture(self) -> Captured:
+        return Captured({"micro_batch_size": self.size})
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        self.size = saved.values.get("micro_batch_size")
+        return []
+
+
 class Step:
     """The step at hand. `end` makes it ready for the next one."""
 
@@ -42,6 +60,9 @@ class Step:
         self._config, self._live, self._ranks = config, live, ranks
         self._feeds, self._schedules, self._guard = feeds, schedules, guard
         self.updater = Updater(live, config.train, ranks)
+        self.lockstep, self.micro_batch = Lockstep(ranks, live.layers), MicroBatchChoice()
+        is_auto = config.train.micro_batch_size == "auto"
+        self.parts = Parts(self.updater.loss_scale, self.lockstep, self.micro_batch if is_auto else None)
         self._began = time.monotonic()
         self._share, self._samples = Share(), 0
         self._leaves_ranks_idle = False
@@ -53,13 +74,18 @@ class Step:
         self._live.layers.recompile_if_refrozen()
         self._guard.begin_step(number)
 
+    def shared_out(self, batch: Batch) -> Batch:
+        """For a loop in which a rank may go without a micro-batch. `with_idle_ranks` must follow."""
+        batch = self.lockstep.for_training(batch)
+        self._leaves_ranks_idle = batch.leaves_ranks_idle
+        return batch
+
     def present(self, feed: Feed, batch: Batch, piece: Piece) -> Any:
         """A micro-batch as tensors, with the generators seeded for training on it."""
         data = collation.to_device(piece.data)
         if not feed.loader.name or not self._feeds.main:
             self._share = Share(piece.size / batch.size * self._ranks.size, piece is batch.pieces[-1])
             self._samples += piece.size
-            self._leaves_ranks_idle = batch.leaves_ranks_idle and not feed.loader.stand_in
         feed.loader.seed_for("train", batch.epoch, piece.offset)
         return data
 
@@ -69,7 +95,9 @@ class Step:
         if self._rates is None:
             self._rates = self._schedules.rates()
         updater = self.updater
-        if problem := updater.minimize(loss, name, self._share, self._guard.drops(updater.updates)):
+        with self.lockstep.looking_away():
+            problem = updater.minimize(loss, name, self._share, self._guard.drops(updater.updates))
+        if problem:
             self._guard.trip(problem, updater.updates - 1, self._feeds.taken)
 
     def end(self, metrics: dict[str, Any]) -> Outcome:
@@ -81,8 +109,13 @@ class Step:
         outcome = Outcome(
             metrics, self._samples if batches else 1, rates, batches, time.monotonic() - self._began, guarded
         )
-        self._share, self._samples, self._rates, self._leaves_ranks_idle = Share(), 0, None, False
+        self.forget()
         return outcome
+
+    def forget(self) -> None:
+        """Be ready for a step's first micro-batch."""
+        self.updater.forget_step()
+        self._share, self._samples, self._rates, self._leaves_ranks_idle = Share(), 0, None, False
 
     def with_idle_ranks(self, batch: Batch, metrics: dict[str, Any]) -> dict[str, Any]:
         """After a batch too short for all ranks: the idle ones join the chief's updates, and take its metrics."""

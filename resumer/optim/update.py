@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple, SupportsFloat
 
 import paddle
@@ -67,8 +66,9 @@ class Updater:
         with precision.autocast(self._amp, enable=False):
             self.backward_passes += 1
             if loss is not None:
-                with gradients.untouched(others) if others else nullcontext():
-                    self._backward(loss, share.weight)
+                spare_others = gradients.keep(others)  # as a generator's loss must spare the discriminator
+                self._backward(loss, share.weight)
+                spare_others()
                 self._losses.setdefault(name, []).append((loss.detach(), readings.of(loss)))
             if not share.last:
                 return None
@@ -108,12 +108,10 @@ class Updater:
     ) -> str | None:
         if self.loss_scale:
             gradients.scale(parameters, 1 / self.loss_scale.scale)
-        # The step's one wait for the device. It brings the losses and the metrics along.
-        norm = gradients.norm(parameters) if self._largest_norm else 0.0
-        are_finite = math.isfinite(norm) if self._largest_norm else gradients.are_finite(parameters)
+        norm = gradients.norm(parameters)  # the step's one wait for the device, which brings the losses along
         if not all(map(math.isfinite, losses)):
             return "loss"
-        if not are_finite:
+        if not math.isfinite(norm):
             if self.loss_scale and self.loss_scale.can_shrink:
                 self._overflowed = True
                 return None
@@ -131,9 +129,7 @@ class Updater:
         if self.loss_scale and self.updates:
             self.metrics["loss_scale"] = self.loss_scale.scale
             self.loss_scale.update(self._overflowed)
-        metrics = self.metrics
-        self.forget_step()
-        return metrics
+        return self.metrics
 
     def forget_step(self) -> None:
         self.updates, self.backward_passes, self._overflowed = 0, 0, False

@@ -1,16 +1,13 @@
 """Parameters' gradients: their norm, their scaling and their clearing."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
 import paddle
 
-from resumer.state import memory, readings
+from resumer.state import readings
 
-_HALVES = (paddle.float16, paddle.bfloat16)
-_QUICK_TO_COPY = 4096  # elements
+_HALVES = {paddle.float16, paddle.bfloat16}
 
 
 def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -34,24 +31,13 @@ def norm(parameters: Iterable[paddle.Tensor]) -> float:
     gradients = [gradient for _, gradient in present(parameters)]
     squares = [paddle._C_ops.squared_l2_norm(_summands(gradient)) for gradient in gradients]
     if squares and not squares[0].place.is_cpu_place():
-        squares = [paddle.add_n([square.astype("float32") for square in squares])]
-    total = sum(float(readings.of(square)) for square in squares)
+        total = float(readings.of(paddle.add_n([square.astype("float32") for square in squares])))
+    else:
+        total = sum([square.item() for square in squares])
     if math.isinf(total):  # perhaps only the squares overflowed
         wide = [readings.of(_summands(gradient).astype("float64").square().sum()) for gradient in gradients]
         total = sum(map(float, wide))
     return math.sqrt(total)
-
-
-def are_finite(parameters: Sequence[paddle.Tensor]) -> bool:
-    return all(_is_plainly_finite(gradient) for _, gradient in present(parameters)) or math.isfinite(norm(parameters))
-
-
-def _is_plainly_finite(gradient: paddle.Tensor) -> bool:
-    """The usual case on a CPU, which NumPy answers in less time than it takes to call one of Paddle's operations."""
-    if not (gradient.is_dense() and gradient.place.is_cpu_place() and gradient.dtype == paddle.float32):
-        return False
-    values = gradient.numpy() if gradient._numel() < _QUICK_TO_COPY else memory.bytes_of(gradient).view(np.float32)
-    return math.isfinite(np.vdot(values, values))
 
 
 @paddle.no_grad()
@@ -86,14 +72,16 @@ def clear(parameters: Iterable[paddle.Tensor]) -> None:
         parameter.clear_gradient(False)
 
 
-@contextmanager
-def untouched(parameters: Sequence[paddle.Tensor]) -> Iterator[None]:
-    """Undo what a backward pass adds to these parameters, as a generator's loss does to the discriminator."""
+def keep(parameters: Sequence[paddle.Tensor]) -> Callable[[], None]:
+    """Copy the gradients. Gives the call that undoes what backward passes have added since."""
     before = [(parameter, gradient.clone()) for parameter, gradient in present(parameters)]
-    yield
-    clear(parameters)
-    for parameter, gradient in before:
-        parameter.grad = gradient
+
+    def put_back() -> None:
+        clear(parameters)
+        for parameter, gradient in before:
+            parameter.grad = gradient
+
+    return put_back
 
 
 def dense(parameters: Mapping[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import paddle
@@ -19,6 +20,11 @@ _LAYER_OWN = frozenset(Layer.__init__.__code__.co_names)
 
 def _plain_attributes(layer: Layer) -> dict[str, Any]:
     return {key: value for key, value in vars(layer).items() if type(value) in _PLAIN}
+
+
+def _norm_by_running_statistics(norm: Layer, x: paddle.Tensor) -> paddle.Tensor:
+    options = {"epsilon": norm._epsilon, "data_format": norm._data_format, "use_global_stats": True}
+    return paddle.nn.functional.batch_norm(x, norm._mean, norm._variance, norm.weight, norm.bias, **options)
 
 
 def unwrapped(layer: Layer) -> Layer:
@@ -126,6 +132,8 @@ class Layers:
         for _, layer in self.sublayers():
             if id(getattr(layer, "_mean", None)) in frozen:
                 layer._use_global_stats = True
+                if isinstance(layer, paddle.nn.SyncBatchNorm):  # its own forward pass ignores that flag
+                    layer.forward = MethodType(_norm_by_running_statistics, layer)
 
     def flags(self, run: Path) -> Attributes | None:
         """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""

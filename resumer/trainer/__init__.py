@@ -136,7 +136,7 @@ class Trainer:
                         job.do(task)
                 else:
                     engine.begin_step()
-                    job.metrics = engine.end_step(job.train_on(job.take()))
+                    job.metrics = engine.end_step(job.train())
         latest, progress = engine.logbook.latest, engine.progress
         status: Any = engine.status
         return Result(status, progress.step, dict(latest["validation"] or latest["train"]), progress.scores.best)

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from resumer.metrics.means import Means, floats, scalars
 from resumer.runfolder import locating
 from resumer.supervisor import HookSupervisor
 from resumer.trainer.construction import Construction
+from resumer.trainer.repeating import Repeater
 from resumer.trainer.validation import Evaluated, Validation
 
 
@@ -43,14 +44,16 @@ class Job:
         )
         self._check_scores()
         self._supervisor = trainer.supervisor = HookSupervisor(engine)
-        self.feed = engine.open_stream("", built.train_data)
+        self.feed = engine.open_stream("", built.train_data, stand_in=True)
         self.metrics: dict[str, Any] = {}  # of the latest step
         self.validation: Validation | None = None
         if built.val_data:
-            loader = Loader(built.val_data, VALIDATION, config.seed, engine.ranks.rank, engine.ranks.size)
+            loader = Loader(built.val_data, VALIDATION, config.seed, engine.ranks.rank, engine.ranks.size, True)
             model = Evaluated(built.live, engine.average, config.train.amp, engine.ranks)
             feed = Feed(loader, engine.console.say)
             self.validation = Validation(model, feed, self._val_step, built.metrics, probe.validation_batches)
+        follower = self.validation.feed if self.validation and not config.validate.batch_size else None
+        self._repeater = Repeater(engine, self.feed, follower) if config.train.micro_batch_size == "auto" else None
 
     def _check_scores(self) -> None:
         config, hooks, follow_score = self._trainer.config, self._built.hooks, self.engine.schedules.follow_score
@@ -78,9 +81,15 @@ class Job:
         self._built.hooks.call(event, self.engine.progress.step, *arguments)
 
     def start(self) -> None:
+        if self._repeater:
+            self._repeater.cut_batches()
         self._emit("on_start")
 
-    def take(self) -> Batch:
+    def train(self) -> dict[str, Any]:
+        """One step. Gives its metrics."""
+        return self._repeater.step(self._take, self._train_on) if self._repeater else self._train_on(self._take())
+
+    def _take(self) -> Batch:
         """If the batch cannot be loaded, the run is saved first."""
         try:
             return self.engine.take(self.feed)
@@ -88,16 +97,16 @@ class Job:
             self.engine.save_before_error()
             raise
 
-    def train_on(self, batch: Batch) -> dict[str, Any]:
+    def _train_on(self, batch: Batch) -> dict[str, Any]:
         """Run `train_step` on each micro-batch. Gives the means of its metrics."""
         step, passed = self.engine.step, self.engine.guard.passed
         self._built.check_unreplaced(self._trainer.model, self._trainer.optimizer)
         if passed and passed.policy == "rollback":
             return {"loss": math.nan}
-        means = Means()
+        means, batch = Means(), step.shared_out(batch)
         for piece in batch.pieces:
             passes = step.updater.backward_passes
-            with self._supervisor.autocast():
+            with self._supervisor.autocast(), step.lockstep.watching():
                 metrics = _metrics_of(self._trainer.train_step(step.present(self.feed, batch, piece)), "train_step")
             if step.updater.backward_passes == passes:
                 if "loss" not in metrics:
@@ -125,7 +134,7 @@ class Job:
     def _validate(self, validation: Validation) -> None:
         engine = self.engine
         try:
-            outcome = validation.run(engine.take, engine.stop_reason, self._check_monitor)
+            outcome = self._run(validation, engine.take, engine.stop_reason)
         except Exception:
             engine.save_before_error()
             raise
@@ -134,6 +143,16 @@ class Job:
         else:
             engine.end_validation(outcome)
             self._emit("on_validation_end", dict(outcome))
+
+    def _run(
+        self, validation: Validation, take: Callable[[Feed], Batch], stop_reason: Callable[[], str | None]
+    ) -> dict[str, float] | str:
+        lockstep = self.engine.step.lockstep
+        return validation.run(
+            lambda feed: lockstep.for_validation(take(feed)),
+            lambda: lockstep.reason_to_stop(stop_reason()),
+            self._check_monitor,
+        )
 
     def _check_monitor(self, metrics: Mapping[str, float]) -> None:
         config, monitor = self._trainer.config, self._trainer.config.validate.monitor
@@ -148,12 +167,14 @@ class Job:
             self.engine.load(locating.locate(self.engine.folder.path, None if at is None else str(at)))
         else:
             self.engine.load(locating.locate(Path(str(at))))
+        if self._repeater:
+            self._repeater.cut_batches()
 
     def evaluate(self) -> dict[str, float]:
         if not self.validation:
             raise ConfigError(f"{type(self._trainer).__name__} must define val_data(self) to be evaluated")
         with closing(self.validation.feed):
-            outcome = self.validation.run(Feed.take, lambda: None, self._check_monitor)
+            outcome = self._run(self.validation, Feed.take, lambda: None)
         assert not isinstance(outcome, str)
         return outcome
 

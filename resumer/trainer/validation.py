@@ -132,7 +132,8 @@ class Validation:
                 result = self._step(collation.to_device(piece.data))
                 accumulators = {key: self._index(key, v) for key, v in result.items() if isinstance(v, Metric)}
                 numbers = scalars({key: v for key, v in result.items() if key not in accumulators}, "val_step")
-                outcomes.append(_Outcome(piece.offset, piece.size, numbers, accumulators, self._updates))
+                if piece.size:  # not a stand-in
+                    outcomes.append(_Outcome(piece.offset, piece.size, numbers, accumulators, self._updates))
         return [outcome._replace(numbers=floats(outcome.numbers)) for outcome in outcomes], None
 
     def _index(self, key: str, metric: Metric) -> int:

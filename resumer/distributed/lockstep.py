@@ -1,0 +1,77 @@
+"""Gives all ranks equally many forward passes, if those call collectives and would else wait for each other in vain."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.distributed.communication.group import Group
+
+from resumer.config.edits import Edit
+from resumer.data.batches import Batch
+from resumer.distributed.group import Ranks
+from resumer.state.layers import Layers
+from resumer.state.part import Captured, Fresh, Part, Saved
+
+
+class Lockstep(Part):
+    """A rank that is a micro-batch short repeats one, with no weight. Only where needed, as the user's code sees it."""
+
+    def __init__(self, ranks: Ranks, layers: Layers) -> None:
+        self._ranks = ranks
+        self._has_sync_norm = any(isinstance(layer, paddle.nn.SyncBatchNorm) for _, layer in layers.sublayers())
+        self.calls_collectives: bool | None = None  # not known before the first step
+
+    def for_training(self, batch: Batch) -> Batch:
+        return self._evened(batch, self._has_sync_norm or self.calls_collectives is not False)
+
+    def for_validation(self, batch: Batch) -> Batch:
+        return self._evened(batch, bool(self.calls_collectives))  # in eval mode, SyncBatchNorm calls none
+
+    def _evened(self, batch: Batch, is_needed: bool) -> Batch:
+        """`batch` has a stand-in if it has nothing else for this rank."""
+        if self._ranks.size == 1:
+            return batch
+        own = [piece for piece in batch.pieces if piece.size]
+        if not is_needed:
+            return batch._replace(pieces=own)
+        if len(own) < max(self._ranks.exchange(len(own))):
+            own.append(batch.pieces[-1]._replace(size=0))
+        return batch._replace(pieces=own, leaves_ranks_idle=False)
+
+    def reason_to_stop(self, own: str | None) -> str | None:
+        """Between validation batches. A rank that others wait for cannot leave alone."""
+        return next(filter(None, self._ranks.exchange(own)), None) if self.calls_collectives else own
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the user's code. Each of Paddle's collectives asks its group for `process_group`."""
+        if self._ranks.size == 1 or self.calls_collectives:
+            yield
+            return
+        usual, self.calls_collectives = Group.process_group, False
+
+        def noticed(group: Group) -> Any:
+            self.calls_collectives = True
+            return usual.fget(group)
+
+        Group.process_group = property(noticed)
+        try:
+            yield
+        finally:
+            Group.process_group = usual
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """Around an update, whose collectives an idle rank joins in any case."""
+        known = self.calls_collectives
+        yield
+        self.calls_collectives = known
+
+    def capture(self) -> Captured:
+        return Captured({"calls_collectives": self.calls_collectives} if self._ranks.size > 1 else {})
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        unless_saved = False if saved.checkpoint.processes > 1 else None  # older runs have had no stand-ins
+        self.calls_collectives = saved.values.get("calls_collectives", unless_saved)
+        return []

@@ -1,0 +1,121 @@
+"""`train.micro_batch_size: auto`: a step that runs out of memory is undone, and repeated with smaller micro-batches."""
+
+import gc
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import paddle
+
+from resumer.data.batches import Batch
+from resumer.data.feed import Feed
+from resumer.engine.engine import Engine
+from resumer.errors import ResumerError
+from resumer.state import gradients
+from resumer.state.live import LiveObjects
+
+# Only a forward pass raises MemoryError. A backward pass or a compiled model wraps it, and a plug-in has a code.
+_OUT_OF_MEMORY = re.compile(r"ResourceExhausted|Out of memory|CustomDevice error, the error code is : 2\b")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class Undo:
+    """Takes back what one attempt at a step has changed."""
+
+    def __init__(self, live: LiveObjects) -> None:
+        self._live, self._parameters = live, list(live.layers.parameters().values())
+        self._put_back = [gradients.keep(self._parameters), live.layers.keep_statistics(), live.user.keep()]
+        self._copied: set[str] = set()
+        self.is_possible = True
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, optimizer in self._live.optimizers.items():
+                stack.enter_context(optimizer.intercepted(partial(self._before_update, name)))
+            yield
+
+    def _before_update(self, name: str) -> bool:
+        """An only optimizer's update ends the step, and is worth no copy. Another's forward pass may be yet to come."""
+        if len(self._live.optimizers) == 1:
+            self.is_possible = False
+        elif name not in self._copied:
+            self._put_back.append(self._live.optimizers[name].keep())
+            self._copied.add(name)
+        return True
+
+    def __call__(self) -> None:
+        while self._put_back:
+            self._put_back.pop()()
+
+
+class Repeater:
+    """Runs a Trainer's steps. `validation` is cut like the training data, if it is given."""
+
+    def __init__(self, engine: Engine, training: Feed, validation: Feed | None) -> None:
+        self._engine, self._training, self._validation = engine, training, validation
+        self._choice, self._ranks = engine.step.micro_batch, engine.ranks
+        self._widest = -(-training.loader.recipe.batch_size // self._ranks.size)
+
+    @property
+    def _size(self) -> int:
+        return min(self._choice.size or self._widest, self._widest)
+
+    def cut_batches(self) -> None:
+        """Bring the feeds to the chosen size, which a restore may have changed."""
+        self._training.recut(micro_batch_size=self._choice.size and self._size)
+        if self._validation:
+            self._validation.recut(micro_batch_size=self._size, batch_size=self._size * self._ranks.size)
+
+    def step(self, take: Callable[[], Batch], train_on: Callable[[Batch], dict[str, Any]]) -> dict[str, Any]:
+        engine, first_choice = self._engine, self._choice.size
+        while (metrics := self._attempt(take(), train_on)) is None:
+            gc.collect()  # the failed pass's tensors may hang in a cycle with its error
+            engine.feeds.put_back()
+            engine.step.forget()
+            if self._size == 1:
+                self._choice.size = first_choice  # the next start may have more room
+                engine.save_before_error(on_all_ranks=True)
+                raise ResumerError(
+                    f"{self._shortage()}, even for one sample\nThe steps before it are saved. "
+                    "Free some memory, shorten the samples or set train.amp, and run the same command again."
+                )
+            self._choice.size = -(-self._size // 2)
+            engine.console.say(f"{self._shortage()}; repeating it with micro-batches of {self._size}")
+            self.cut_batches()
+            engine.save()  # so that a resume takes this path, whatever memory it finds
+        return metrics
+
+    def _attempt(self, batch: Batch, train_on: Callable[[Batch], dict[str, Any]]) -> dict[str, Any] | None:
+        """None, on every rank, if any ran out of memory. All is then as it was."""
+        undo = Undo(self._engine.live)
+        try:
+            with undo.watching():
+                metrics = train_on(batch)
+            self._ranks.meet()  # to hear of a rank that ran out after the last update
+            return metrics
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not undo.is_possible or self._engine.step.updater.holds_up_others:
+                raise ResumerError(
+                    f"{self._shortage()} once the update had begun, which cannot be undone\n"
+                    "The last checkpoint is unchanged. Free some memory, or choose an optimizer with less state."
+                ) from error
+            if not isinstance(error, _OnAnotherRank):
+                self._ranks.interrupt(_OnAnotherRank())
+        undo()
+        return None
+
+    def _shortage(self) -> str:
+        where = paddle.get_device() if self._ranks.size == 1 else "a rank"
+        return f"{where} ran out of memory in step {self._engine.progress.step + 1}"
+
+
+class _OnAnotherRank(MemoryError):
+    pass
