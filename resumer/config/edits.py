@@ -7,7 +7,7 @@ from typing import Any
 
 _OPERATIONAL = ("checkpoint.", "log.", "device", "train.workers", "train.time_limit")
 # Keys that older checkpoints lack, with what held for those.
-_ADDED = {"checkpoint.share_frozen": False, "train.deterministic": True}
+_ADDED = {"checkpoint.share_frozen": False, "train.deterministic": True, "log.visualdl": False}
 
 
 @dataclass(frozen=True)
