@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH ?= .venv-torch/bin/python
 
 .PHONY: demo test lint benchmark campaign
 
@@ -14,8 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/.dev
-	$(BIN)/python -m benchmarks.speed
+# ONLY="save restore" runs some of its parts. TORCH is the path of a Python that has PyTorch; TORCH= leaves that peer out.
+benchmark: .venv/.dev $(TORCH)
+	$(BIN)/python -m benchmarks.speed $(if $(TORCH),--torch $(TORCH)) $(if $(ONLY),--only $(ONLY))
 
 campaign: .venv/.dev
 	$(BIN)/python -m benchmarks.crash_campaign
@@ -25,3 +27,6 @@ campaign: .venv/.dev
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[$(patsubst .%,%,$(@F))]"
 	touch $@
+
+.venv-torch/bin/python:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-torch" --override-channels --channel conda-forge pytorch-cpu numpy

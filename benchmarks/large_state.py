@@ -1,16 +1,20 @@
 """Saving and restoring about 1 GB of weights and Adam state, beside Paddle's own calls and the floors."""
 
+import multiprocessing
 import os
 import shutil
 import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import paddle
 
 import resumer
-from benchmarks.measuring import Stopwatch, memory, reset_peak_memory
+from benchmarks.measuring import Stopwatch, memory, reset_peak_memory, set_cached
 from resumer.state.memory import bytes_of
 
 LAYERS, WIDTH = 20, 2048
@@ -37,85 +41,100 @@ def paddle_save(model: Any, optimizer: Any, folder: Path) -> None:
     paddle.save(optimizer.state_dict(), str(folder / "model.pdopt"))
 
 
-def saving(scratch: str, repeats: int) -> dict[str, float]:
-    """Leaves one checkpoint of each kind behind, for `restoring`."""
+def saving(scratch: str, starts: int) -> dict[str, list[float]]:
+    """Each start makes its first save, two that are due at a boundary, and one by `sv.save()` after a step."""
     folder, watch, (model, optimizer) = Path(scratch), Stopwatch(), build()
     views = views_of(model, optimizer)
     warm = np.ones(sum(map(len, views)), np.uint8)
-    with resumer.Supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
-        while not sv.should_stop() and sv.global_step <= repeats:
-            for old in ("run/checkpoints", "paddle", "raw"):
-                shutil.rmtree(folder / old, ignore_errors=True)
-            (folder / "raw").mkdir()
-            os.sync()
-            with watch.timing("copy"):
-                start = 0
-                for view in views:
-                    warm[start : start + len(view)] = view
-                    start += len(view)
-            with watch.timing("write and fsync"), (folder / "raw/bytes").open("wb", buffering=0) as file:
-                file.write(warm.data)
-                os.fsync(file.fileno())
+
+    def copy() -> None:
+        with watch.timing("copy"):
+            start = 0
+            for view in views:
+                warm[start : start + len(view)] = view
+                start += len(view)
+
+    for _ in range(starts):
+        with resumer.Supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
+            sv.should_stop()
+            model(paddle.ones([64, WIDTH]))  # a first save follows some training, here a third of a step
+            for name in ("first", "due", "due"):
+                sv.save()  # inside a step, this asks for a save at its boundary
+                sv.step()
+                with watch.timing("durable"):
+                    with watch.timing(name):
+                        sv.should_stop()
+                    sv.wait()
+                copy()
             sv.step()
-            with watch.timing("durable"):
-                with watch.timing("held"):
-                    sv.save()
-                sv.wait()
-            with watch.timing("paddle.save"):
-                paddle_save(model, optimizer, folder / "paddle")
-    return watch.medians() | {"held, first save": watch.times["held"][0], "bytes": len(warm)}
+            with watch.timing("early"):
+                sv.save()
+            with watch.timing("check"):
+                sv.should_stop()
+        with watch.timing("write and fsync"), (folder / "raw").open("wb", buffering=0) as file:
+            file.write(warm.data)
+            os.fsync(file.fileno())
+        with watch.timing("paddle.save"):
+            paddle_save(model, optimizer, folder / "run")
+        shutil.rmtree(folder / "run")
+        (folder / "raw").unlink()
+        os.sync()
+    return watch.times
 
 
-def memory_of_saving(scratch: str, background: bool) -> int:
+def memory_of_saving(scratch: str, background: bool) -> tuple[int, int]:
+    """The peak beyond what was in use before the start, and the size of the state."""
     model, optimizer = build()
-    settings = KEEP_ALL | {"background": background}
-    with resumer.Supervisor(scratch, model=model, optimizer=optimizer, checkpoint=settings) as sv:
-        reset_peak_memory()
-        before = memory("VmRSS")
+    supervisor = resumer.Supervisor(
+        Path(scratch, str(background)),
+        model=model,
+        optimizer=optimizer,
+        checkpoint=KEEP_ALL | {"background": background},
+    )
+    reset_peak_memory()
+    before = memory("VmRSS")
+    with supervisor as sv:
         while not sv.should_stop() and sv.global_step < 2:
             sv.step()
             sv.save()
-        sv.wait()
-        extra = memory("VmHWM") - before
-    shutil.rmtree(scratch)
-    return extra
+    return memory("VmHWM") - before, sum(map(len, views_of(model, optimizer)))
 
 
-def restoring(scratch: str, tool: str) -> dict[str, float]:
+def leave_checkpoints(scratch: str) -> int:
+    """One of each kind, for `restoring`. Gives the size of the state."""
+    folder, (model, optimizer) = Path(scratch), build()
+    with resumer.Supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
+        sv.step()
+    paddle_save(model, optimizer, folder / "paddle")
+    os.sync()
+    return sum(map(len, views_of(model, optimizer)))
+
+
+def restoring(scratch: str, repeats: int) -> dict[str, float]:
+    """Each restore has a new process, and so fresh memory, as a real one does."""
+    found, _ = defaultdict(list), resumer.Supervisor  # its import is no part of a restore
+    for cache, _, tool in product(("warm", "cold"), range(repeats), ("run", "paddle")):
+        set_cached(Path(scratch, tool), cache == "warm")
+        with multiprocessing.get_context("fork").Pool(1) as process:
+            seconds, extra = process.apply(_restore, (Path(scratch, tool),))
+        found[f"{tool} {cache}"].append(seconds)
+        found["memory"] += [extra] if tool == "run" else []
+    return {name: max(values) if name == "memory" else median(values) for name, values in found.items()}
+
+
+def _restore(folder: Path) -> tuple[float, int]:
     """Seconds, and the peak memory beyond what the restored state itself takes."""
-    folder, (model, optimizer) = Path(scratch), build(trained=False)
-    supervisor = resumer.Supervisor  # its import is no part of a restore
+    model, optimizer = build(trained=False)
     reset_peak_memory()
     began = time.perf_counter()
 
-    def outcome() -> dict[str, float]:
-        return {"seconds": time.perf_counter() - began, "memory": memory("VmHWM") - memory("VmRSS")}
+    def outcome() -> tuple[float, int]:
+        return time.perf_counter() - began, memory("VmHWM") - memory("VmRSS")
 
-    if tool == "paddle":
-        model.set_state_dict(paddle.load(str(folder / "paddle/model.pdparams")))
-        optimizer.set_state_dict(paddle.load(str(folder / "paddle/model.pdopt")))
+    if folder.name == "paddle":
+        model.set_state_dict(paddle.load(str(folder / "model.pdparams")))
+        optimizer.set_state_dict(paddle.load(str(folder / "model.pdopt")))
         return outcome()
-    with supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
+    with resumer.Supervisor(folder, model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
         assert sv.resumed_from
         return outcome()
-
-
-def saving_often(scratch: str, steps: int, every: int, repeats: int) -> dict[str, float]:
-    """Whole runs, so that what a save costs the steps after it is counted too. Each includes its last save."""
-    folder, watch, (model, optimizer) = Path(scratch), Stopwatch(), build()
-    x = paddle.ones([32, WIDTH])
-    for _ in range(repeats):
-        for name in ("once", "background", "foreground", "paddle.save"):
-            shutil.rmtree(folder, ignore_errors=True)
-            os.sync()
-            saves = name in ("background", "foreground")
-            settings = {"every": every if saves else None, "background": name != "foreground", "keep_last": 1}
-            supervisor = resumer.Supervisor(folder, model=model, optimizer=optimizer, steps=steps, checkpoint=settings)
-            with watch.timing(name), supervisor as sv:
-                while not sv.should_stop():
-                    sv.minimize(model(x).mean())
-                    sv.step()
-                    if name == "paddle.save" and sv.every(every) and sv.global_step < steps:
-                        paddle_save(model, optimizer, folder / "paddle")
-    shutil.rmtree(folder)
-    return {name: float(np.median(times)) for name, times in watch.times.items()}

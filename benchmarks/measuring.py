@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,15 +50,14 @@ def set_cached(folder: Path, cached: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def in_new_process(function: Callable[..., Any] | str, *args: Any) -> Any:
-    """Call `function`, or "module:name", in a fresh interpreter. Arguments and the result are JSON."""
-    name = function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
+def in_new_process(function: str, *args: Any, python: str = sys.executable) -> Any:
+    """Call "module:name" in a fresh interpreter. Arguments and the result are JSON."""
     code = (
-        "import importlib, json, sys; import resumer; module, name = sys.argv[1].split(':');"
+        "import importlib, json, sys; module, name = sys.argv[1].split(':');"
         "result = getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]));"
         "print('\\n' + json.dumps(result))"
     )
-    done = subprocess.run([sys.executable, "-c", code, name, json.dumps(args)], capture_output=True, text=True)
+    done = subprocess.run([python, "-c", code, function, json.dumps(args)], capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(f"{name} failed:\n{done.stderr}")
+        raise RuntimeError(f"{function} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])

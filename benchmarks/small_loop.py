@@ -107,13 +107,14 @@ def compare(run_dir: str, repeats: int) -> dict[str, tuple[float, float]]:
     """
     data = dataset()
     pairs: dict[str, list[tuple[float, float]]] = {}
-    for loop in (supervisor, trainer, fit):
-        for _ in range(repeats + 1):
-            turns, began = Turns(data), time.perf_counter()
-            loop(data, run_dir, turns)
-            pairs.setdefault(loop.__name__, []).append((time.perf_counter() - began - turns.seconds, turns.seconds))
-            shutil.rmtree(run_dir, ignore_errors=True)
-    return {name: sorted(runs[1:], key=lambda pair: pair[0] / pair[1])[repeats // 2] for name, runs in pairs.items()}
+    with resumer.Supervisor(run_dir, model=build()[0]) as sv:  # imports are no part of a loop
+        sv.step()
+    for loop in (*(supervisor, trainer) * repeats, fit):
+        shutil.rmtree(run_dir)
+        turns, began = Turns(data), time.perf_counter()
+        loop(data, run_dir, turns)
+        pairs.setdefault(loop.__name__, []).append((time.perf_counter() - began - turns.seconds, turns.seconds))
+    return {name: sorted(runs, key=lambda pair: pair[0] / pair[1])[len(runs) // 2] for name, runs in pairs.items()}
 
 
 def profile(run_dir: str) -> dict[str, float]:

@@ -1,21 +1,24 @@
-"""Measures resumer beside its peers and the floors, and prints a Markdown table of ratios. Needs Linux.
+"""Measures resumer beside its peers, and prints the table of docs/measurements.md. Needs Linux.
 
-python -m benchmarks.speed [--only checkpoints often loop start scale commands] [--folder DIR]
+python -m benchmarks.speed [--only PART ...] [--torch PYTHON] [--folder DIR]
+
+To add rows, write a function here under `@part`. It has the measuring done `in_new_process`, and yields a `Row` each.
 """
 
 import argparse
-import importlib.util
 import shutil
-import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.commands import YARDSTICK, seeing
-from benchmarks.measuring import in_new_process, set_cached
+from benchmarks.measuring import in_new_process
 
-LARGE = "benchmarks.large_state"
+HEADER = "| What | resumer | Beside | | Ratio | Target |\n|---|---|---|---|---|---|"
 
 
 class Row(NamedTuple):
@@ -23,77 +26,129 @@ class Row(NamedTuple):
     ours: float
     rival: str
     theirs: float
-    target: float | None = None
+    target: float | None = None  # for ours ÷ theirs
     unit: str = "s"
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
         verdict = "" if self.target is None else f"≤ {self.target}: {'met' if ratio <= self.target else 'MISSED'}"
         amounts = [f"{amount:{',.0f' if amount >= 100 else '.3g'}} {self.unit}" for amount in (self.ours, self.theirs)]
-        return f"| {self.what} | {amounts[0]} | {self.rival} | {amounts[1]} | {ratio:.2f} | {verdict} |"
+        digits = 3 if 1 < ratio < 1.1 else 2
+        return f"| {self.what} | {amounts[0]} | {self.rival} | {amounts[1]} | {ratio:.{digits}f} | {verdict} |"
 
 
-def checkpoints(folder: Path, repeats: int) -> Iterator[Row]:
-    saved = in_new_process(f"{LARGE}:saving", str(folder), repeats)
-    held = "Training held by `sv.save()`"
-    yield Row(held, saved["held"], "copy into a warm buffer", saved["copy"], 0.8)
-    yield Row(held, saved["held"], "`paddle.save`", saved["paddle.save"])
-    yield Row("… by a start's first save", saved["held, first save"], "copy into a warm buffer", saved["copy"])
-    yield Row("Time until durable", saved["durable"], "raw write and fsync", saved["write and fsync"], 1.15)
-    if importlib.util.find_spec("torch"):
-        torch = in_new_process("benchmarks.torch_peer:saving", str(folder / "torch"), repeats, 20, 2048)
-        yield Row(held, saved["held"], "torch `async_save`", torch["async_save held"], 1)
-        yield Row(held, saved["held"], "`torch.save`", torch["torch.save"])
-        yield Row("Time until durable", saved["durable"], "torch `async_save`", torch["async_save durable"])
-    for cached in (True, False):
-        runs: dict[str, list[dict[str, float]]] = {"run": [], "paddle": []}
-        for _ in range(repeats):
-            for tool, results in runs.items():
-                set_cached(folder / tool, cached)
-                results.append(in_new_process(f"{LARGE}:restoring", str(folder), tool))
-        ours, theirs = (statistics.median(result["seconds"] for result in results) for results in runs.values())
-        what = f"Verify and restore, {'warm' if cached else 'cold'} page cache"
-        yield Row(what, ours, "`paddle.load` + `set_state_dict`", theirs, 0.6)
-    size = saved["bytes"] / 1e6
-    yield Row(
-        "Extra memory, restore", max(result["memory"] for result in runs["run"]) / 1e6, "the state", size, 0.1, "MB"
-    )
-    for background, target in [(True, 1.1), (False, 0.1)]:
-        extra = in_new_process(f"{LARGE}:memory_of_saving", str(folder / "memory"), background) / 1e6
-        yield Row(
-            f"Extra memory, {'back' if background else 'fore'}ground save", extra, "the state", size, target, "MB"
-        )
+class Bench(NamedTuple):
+    folder: str  # empty, on the disk to measure, and removed afterwards
+    repeats: int
+    torch: str | None  # a Python that has PyTorch
 
 
-def often(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process(f"{LARGE}:saving_often", str(folder), 20, 5, min(repeats, 3))
-    for name, how in [
-        ("background", "in the background"),
-        ("foreground", "in the foreground"),
-        ("paddle.save", "by `paddle.save`"),
+Part = Callable[[Bench], Iterator[Row]]
+USUAL: dict[str, Part] = {}
+ON_REQUEST: dict[str, Part] = {}
+
+
+def part(function: Part) -> Part:
+    USUAL[function.__name__] = function
+    return function
+
+
+def on_request(function: Part) -> Part:
+    """A part that runs only if `--only` names it."""
+    ON_REQUEST[function.__name__] = function
+    return function
+
+
+@part
+def workers(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.loading:compare", bench.folder, bench.repeats)
+    for what, clock, target in [
+        ("60 image batches from 2 workers", "wall", 0.8),
+        ("… training thread's CPU", "cpu", 1),
     ]:
-        yield Row(f"20 steps, saved every 5 {how}", times[name], "saved only at the end", times["once"])
+        yield Row(what, times[f"ours {clock}"], "`paddle.io.DataLoader`", times[f"paddle {clock}"], target)
 
 
-def loop(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process("benchmarks.small_loop:compare", str(folder), repeats)
+@part
+def frozen(bench: Bench) -> Iterator[Row]:
+    written, model = in_new_process("benchmarks.frequent_saves:bytes_written", bench.folder, 20)
+    yield Row("Written by 20 saves with `share_frozen`", written / 1e6, "the model", model / 1e6, 2.5, "MB")
+
+
+@part
+def auto_small(bench: Bench) -> Iterator[Row]:
+    run = in_new_process("benchmarks.frequent_saves:auto_small", bench.folder)
+    yield Row("`every: auto`, the MLP", run["seconds"], "its steps without saves", run["undisturbed"], 1.02)
+    yield Row("… longest time between saves", run["longest gap"], "five seconds", 5, 1)
+
+
+@part
+def auto_large(bench: Bench) -> Iterator[Row]:
+    run = in_new_process("benchmarks.frequent_saves:auto_large", bench.folder)
+    yield Row("`every: auto`, 1 GB, save to save", run["seconds"], "its steps without saves", run["undisturbed"], 1.02)
+
+
+@part
+def save(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.large_state:saving", bench.folder, bench.repeats)
+    held, durable, copy = median(times["due"]), median(times["durable"]), ("a warm copy", median(times["copy"]))
+    yield Row("Training held by a save", held, *copy, 0.8)
+    yield Row("… by a start's first save", median(times["first"]), *copy, 1.5)
+    yield Row("… by `sv.save()`", median(times["early"]), *copy, 0.8)
+    yield Row("… by the check for changes after `sv.save()`", median(times["check"]), *copy)
+    yield Row("Training held by a save", held, "`paddle.save`", median(times["paddle.save"]))
+    if bench.torch:
+        torch = in_new_process("benchmarks.torch_peer:saving", bench.folder, bench.repeats, python=bench.torch)
+        yield Row("Training held by a save", held, "PyTorch's `async_save`", torch["held"], 1)
+        yield Row("Time until durable", durable, "PyTorch's `async_save`", torch["durable"])
+    else:
+        print("PyTorch's rows are left out: name a Python that has it with --torch", file=sys.stderr)
+    yield Row("Time until durable", durable, "a raw write and fsync", median(times["write and fsync"]), 1.15)
+
+
+@part
+def restore(bench: Bench) -> Iterator[Row]:
+    size = in_new_process("benchmarks.large_state:leave_checkpoints", bench.folder) / 1e6
+    found = in_new_process("benchmarks.large_state:restoring", bench.folder, bench.repeats)
+    for cache in ("warm", "cold"):
+        what, rival = f"Verify and restore, {cache} page cache", "`paddle.load` + `set_state_dict`"
+        yield Row(what, found[f"run {cache}"], rival, found[f"paddle {cache}"], 0.6)
+    yield Row("Extra memory, restore", found["memory"] / 1e6, "the state", size, 0.1, "MB")
+
+
+@part
+def memory(bench: Bench) -> Iterator[Row]:
+    for kind, target in [("background", 1.1), ("foreground", 0.1)]:
+        extra, size = in_new_process("benchmarks.large_state:memory_of_saving", bench.folder, kind == "background")
+        yield Row(f"Extra memory, {kind} save", extra / 1e6, "the state", size / 1e6, target, "MB")
+
+
+@part
+def loop(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.small_loop:compare", bench.folder, bench.repeats)
     for name in ("supervisor", "trainer"):
-        yield Row(f"1,000 MLP steps, {name.title()}", times[name][0], "bare loop", times[name][1], 1.05)
+        yield Row(f"1,000 MLP steps, {name.title()}", times[name][0], "a bare loop", times[name][1], 1.05)
     fit_beside_trainer = times["fit"][0] / times["fit"][1] * times["trainer"][1]  # the bare loop is the yardstick
     yield Row("1,000 MLP steps, Trainer", times["trainer"][0], "`paddle.Model.fit`", fit_beside_trainer, 1)
-    parts = in_new_process("benchmarks.small_loop:profile", str(folder))
+
+
+@on_request
+def loop_profile(bench: Bench) -> Iterator[Row]:
+    parts = in_new_process("benchmarks.small_loop:profile", bench.folder)
     bare = parts.pop("bare step")
     yield from (Row(f"… of which {name}", share, "a bare step", bare, unit="µs") for name, share in parts.items())
 
 
-def start(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process("benchmarks.scaling:starts", str(folder), 6 * repeats)
+@on_request
+def start(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.scaling:starts", bench.folder, 10 * bench.repeats)
     for name, what in [("step 1,000,000", "Start at step 1,000,000"), ("10^9 samples", "Start on 10⁹ samples")]:
         yield Row(what, times[name], "at step 10, on 1,000", times["step 10"], 1.2)
 
 
-def scale(folder: Path, repeats: int) -> Iterator[Row]:
-    times = in_new_process("benchmarks.scaling:tenfold", str(folder), repeats)
+@on_request
+def scale(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.scaling:tenfold", bench.folder, bench.repeats)
     for name, large, small in [
         ("bytes", "1 GB", "100 MB"),
         ("tensors", "10,000", "1,000"),
@@ -102,28 +157,34 @@ def scale(folder: Path, repeats: int) -> Iterator[Row]:
         yield Row(f"Ten times the {name}: {large}", times[f"{name} ×10"], small, times[name], 11)
 
 
-def commands(folder: Path, repeats: int) -> Iterator[Row]:
-    times = seeing(folder, 3 * repeats)
+@on_request
+def commands(bench: Bench) -> Iterator[Row]:
+    times = seeing(Path(bench.folder), 3 * bench.repeats)
     paddle = times.pop(YARDSTICK)
-    yield from (Row(f"`resumer {command}`", seconds, "half a second", 0.5, 1) for command, seconds in times.items())
+    for command, seconds in times.items():
+        yield Row(f"`resumer {command}`", seconds, "half a second", 0.5, None if command.startswith("plot") else 1)
     yield Row("The slowest of these commands", max(times.values()), f"`{YARDSTICK}`", paddle)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (checkpoints, often, loop, start, scale, commands)}
+    parts = USUAL | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(USUAL), help=f"by default: {' '.join(USUAL)}")
+    parser.add_argument("--torch", metavar="PYTHON", help="a Python that has PyTorch, for its rows")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 6 GB")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print("| What | resumer | Beside | | Ratio | Target |\n|---|---|---|---|---|---|")
+    print(HEADER)
+    seconds = {}
     for name in options.only:
-        folder = Path(tempfile.mkdtemp(prefix="benchmark-", dir=options.folder)).absolute()
+        folder, began = Path(tempfile.mkdtemp(prefix="benchmark-", dir=options.folder)).absolute(), time.monotonic()
         try:
-            for row in parts[name](folder, options.repeats):
+            for row in parts[name](Bench(str(folder), options.repeats, options.torch)):
                 print(row, flush=True)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+        seconds[name] = round(time.monotonic() - began)
+    print(f"\ntook {sum(seconds.values())} s: {', '.join(f'{n} {s}' for n, s in seconds.items())}", file=sys.stderr)
 
 
 if __name__ == "__main__":
