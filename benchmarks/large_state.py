@@ -57,7 +57,9 @@ def saving(scratch: str, starts: int) -> dict[str, list[float]]:
     for _ in range(starts):
         with resumer.Supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
             sv.should_stop()
-            model(paddle.ones([64, WIDTH]))  # a first save follows some training, here a third of a step
+            trained_at = time.monotonic() + 3  # a first save follows some training
+            while time.monotonic() < trained_at:
+                model(paddle.ones([1, WIDTH]))
             for name in ("first", "due", "due"):
                 sv.save()  # inside a step, this asks for a save at its boundary
                 sv.step()

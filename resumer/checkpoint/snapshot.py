@@ -2,11 +2,12 @@
 
 import mmap
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 
 from resumer.checkpoint import threads
 from resumer.checkpoint.tensor_file import TensorFile
@@ -23,6 +24,7 @@ class SnapshotBuffer:
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
+        self._images: dict[str, np.ndarray] = {}  # of the latest capture, by file name
         self._toucher: threading.Thread | None = None
         self._enough = threading.Event()
 
@@ -35,7 +37,7 @@ class SnapshotBuffer:
 
     def release(self) -> None:
         self._stop_touching()
-        self._memory = np.empty(0, np.uint8)
+        self._memory, self._images = np.empty(0, np.uint8), {}
 
     def _stop_touching(self) -> None:
         self._enough.set()
@@ -56,26 +58,41 @@ class SnapshotBuffer:
         self._stop_touching()
         if (needed := _room_for(files)) > len(self._memory):
             self._allocate(needed)
-        captured, jobs, start = {}, [], 0
+        captured, start, self._images = {}, 0, {}
         for name, file in files.items():
             image = self._memory[start : start + page_aligned(file.size)]
+            captured[name], self._images[name] = replace(file, image=image), image[: file.size]
             start += len(image)
-            image[: len(file.header)] = np.frombuffer(file.header, np.uint8)
-            for key, blob in file.blobs.items():
-                source, offset = blob.read(), file.entries[key].offset
-                target = image[offset : offset + len(source)]
-                if blob.in_place:
-                    jobs += [(target[cut], source[cut]) for cut in threads.pieces(len(source))]
-                else:
-                    target[:] = source
-            captured[name] = replace(file, image=image)
-        threads.spread(_copy, jobs, needed)
+        self._pair_up(files, np.copyto)
         return captured
 
+    def holds(self, files: Mapping[str, TensorFile]) -> bool:
+        """Whether the latest capture has all the bytes of these files."""
+        same = [{name: file.size for name, file in files.items()} == {n: len(i) for n, i in self._images.items()}]
+        if same[0]:
+            digest = xxhash.xxh3_128_digest  # quicker than NumPy's comparison, and takes no memory
+            self._pair_up(files, lambda copy, live: same.append(digest(copy.data) == digest(live.data)))
+        return all(same)
 
-def _copy(jobs: Iterator[tuple[np.ndarray, np.ndarray]]) -> None:
-    for target, source in jobs:
-        target[:] = source
+    def _pair_up(self, files: Mapping[str, TensorFile], act: Callable[[np.ndarray, np.ndarray], object]) -> None:
+        """Call `act` with each piece of the images and the live bytes that belong there, on several threads."""
+        jobs = []
+        for name, file in files.items():
+            image = self._images[name]
+            act(image[: len(file.header)], np.frombuffer(file.header, np.uint8))
+            for key, blob in file.blobs.items():
+                live = blob.read()
+                copy = image[file.entries[key].offset :][: len(live)]
+                if blob.in_place:
+                    jobs += [(copy[cut], live[cut]) for cut in threads.pieces(len(live))]
+                else:
+                    act(copy, live)
+
+        def work(pairs: Iterator[tuple[np.ndarray, np.ndarray]]) -> None:
+            for pair in pairs:
+                act(*pair)
+
+        threads.spread(work, jobs, _room_for(files))
 
 
 def _room_for(files: Mapping[str, TensorFile]) -> int:

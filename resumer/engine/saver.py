@@ -33,7 +33,7 @@ _RETRY_AFTER = 30.0
 
 
 class Saver:
-    """Knows what the latest checkpoint holds, by checksums of all its bytes, and so whether another is needed."""
+    """Knows what the latest checkpoint holds, by all of its bytes, and so whether another is needed."""
 
     def __init__(
         self, config: Config, parts: Part, writer: "Writer", ranks: Ranks, journal: Journal, curves: Curves
@@ -43,16 +43,13 @@ class Saver:
         self._saved: Progress | None = None
         self._marks: Mapping[str, CurveMark] = {}
         self._resumed: StoredCheckpoint | None = None
-        self._early: dict[str, str] | None = None  # checksums of a save that came before its step's boundary
+        self._was_early = False  # the latest save came before its step's boundary
         self._pace = Pace(time.monotonic()) if config.checkpoint.every == "auto" and ranks.is_chief else None
         self._steps = 0  # of this start
         self.requested = False
 
     def _files(self) -> Mapping[str, TensorFile]:
         return self._parts.capture().files(self._ranks.rank)
-
-    def _checksums(self) -> dict[str, str]:
-        return {name: file.checksum() for name, file in self._files().items()}
 
     def note_start(self, progress: Progress) -> None:
         """Training is about to begin, or to go on after a restore."""
@@ -73,7 +70,7 @@ class Saver:
         return self._pace.is_due(time.monotonic(), lambda: sum(file.size for file in self._files().values()))
 
     def note_resumed(self, checkpoint: StoredCheckpoint, progress: Progress) -> None:
-        self._saved, self._early, self._resumed = progress, None, checkpoint
+        self._saved, self._was_early, self._resumed = progress, False, checkpoint
 
     def differs_from_resumed(self) -> bool:
         """Whether this start has something that its checkpoint lacks: an edit, a new tensor, a new value."""
@@ -83,7 +80,7 @@ class Saver:
         own = {name: entry for name, entry in manifest.files.items() if section_and_rank(name)[1] == rank}
         return bool(differing_sections(self._files(), own, {} if rank else manifest.shared))
 
-    def _save(self, progress: Progress, last: bool = False) -> Mapping[str, TensorFile]:
+    def _save(self, progress: Progress, last: bool = False) -> None:
         self._writer.join()
         began = time.monotonic()
         captured, record = self._parts.capture(), self._journal.record
@@ -105,24 +102,23 @@ class Saver:
         self._writer.write(draft, files, self._curves.open_files(), last)
         if self._pace:
             self._pace.save_began(began, held=time.monotonic() - began)
-        self._saved, self._marks, self._resumed, self._early = progress, draft.curves, None, None
-        return files
+        self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
 
     def save_early(self, progress: Progress) -> None:
         """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""
-        self._early = {name: file.checksum() for name, file in self._save(progress).items()}
+        self._save(progress)
+        self._was_early = True
 
     def _is_outdated(self, progress: Progress) -> bool:
-        return self._saved != progress or (self._early is not None and self._early != self._checksums())
+        return self._saved != progress or (self._was_early and not self._writer.has_taken(self._files()))
 
     def at_boundary(self, progress: Progress, due: bool) -> None:
         requested, self.requested = self.requested, False
-        was_early = self._early is not None
-        if requested or ((due or was_early) and self._is_outdated(progress)):
+        if requested or ((due or self._was_early) and self._is_outdated(progress)):
             self._save(progress)
         elif self._steps == 1:  # the optimizer now has its slots
             self._writer.prepare(self._files)
-        self._early = None
+        self._was_early = False
 
     def save_last(self, progress: Progress) -> None:
         """Make sure that the present state is durable. Raises StorageError, on every rank, if it cannot be."""
@@ -172,6 +168,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._abandoned = threading.Event()
         self._attempts = 0
+        self._is_from_copy = False  # the latest save
         self._failure: tuple[int, BaseException] | None = None
         self._retry_at: float | None = None
         self._on_commit = on_commit
@@ -204,9 +201,10 @@ class Writer:
         self.retry_due()
         self._attempts, self._failure, self._retry_at, self.effort = self._attempts + 1, None, None, None
         staging = Staging(self._folder.checkpoint(draft.progress.step), self._attempts, self._abandoned)
+        self._is_from_copy = False
         if self._settings.background and not last:
             with suppress(MemoryError, OSError):  # with no room for a copy, the save still happens
-                captured = self._buffer.capture(files)
+                captured, self._is_from_copy = self._buffer.capture(files), True
                 self._thread = threading.Thread(target=self._write_beside, args=(staging, draft, captured, curves))
                 return self._thread.start()
         self._write(staging, draft, files, curves)
@@ -214,6 +212,12 @@ class Writer:
             raise self._failure[1]
         self.effort = None if self._failure else Effort()
         return None
+
+    def has_taken(self, files: Mapping[str, TensorFile]) -> bool:
+        """Whether the latest save was given these very bytes. It does not wait for the writing."""
+        if self._is_from_copy:
+            return self._buffer.holds(files)
+        return self._failure is not None or not differing_sections(files, *self.written)  # a failure is tried again
 
     def _write_beside(self, *save: Any) -> None:
         began = time.monotonic()

@@ -25,6 +25,7 @@ class TwoHeads(nn.Layer):
 
 
 ACTS = {
+    "a new value": lambda model, optimizer, state: state.update(seen=True),
     "nothing": lambda model, optimizer, x: None,
     "a pass without statistics": lambda model, optimizer, x: model.heads[1](model.body(x)),
     "the second norm": lambda model, optimizer, x: model.norms[1](model.body(x)),
@@ -133,17 +134,19 @@ CHANGES = {
     "late rows": lambda model, optimizer, state: model[0].weight.detach()[5:].zero_(),
     "a slot": lambda model, optimizer, state: next(iter(optimizer._accumulators["moment1"].values())).zero_(),
     "an array": lambda model, optimizer, state: state["weights"].__imul__(np.float32([1, 3, 1])),
+    "a new value": lambda model, optimizer, state: state.update(seen=True),
     "nothing": lambda model, optimizer, state: None,
 }
 
 
+@pytest.mark.parametrize("saving", [{}, {"background": False, "share_frozen": True}])
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_boundary_saves_again_if_anything_changed_after_save(tmp_path, change):
+def test_the_boundary_saves_again_if_anything_changed_after_save(tmp_path, change, saving):
     def run(run_dir, fail_at=None):
         resumer.seed(0)
         model = nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 3))
         optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters())
-        with resumer.Supervisor(run_dir, model=model, optimizer=optimizer, steps=9) as sv:
+        with resumer.Supervisor(run_dir, model=model, optimizer=optimizer, steps=9, checkpoint=saving) as sv:
             sv.state.setdefault("weights", np.ones(3, "float32"))
             for x, y, _ in sv.batches(toy.Samples(), 8):
                 if sv.global_step == fail_at:
