@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= .venv-torch/bin/python
 
-.PHONY: demo test lint benchmark campaign
+.PHONY: demo test test-2.6 lint benchmark campaign
 
 demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The core's tests on Paddle 2.6, without those of what it lacks.
+CORE := $(addprefix tests/,test_trainer.py checkpoint config data distributed engine importing optim promises) \
+	$(wildcard tests/script tests/state tests/cli/test_e*.py)
+LACKING := ASGD or NAdam or RAdam or Rprop or amsgrad or from_dlpack or all_that_paddle_has
+test-2.6: .venv-2.6/.dev
+	.venv-2.6/bin/pytest -n 2 --dist loadgroup $(CORE) -k "test_paddle_2_6 or not ($(LACKING))"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -30,3 +37,9 @@ campaign: .venv/.dev
 
 .venv-torch/bin/python:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-torch" --override-channels --channel conda-forge pytorch-cpu numpy
+
+# Paddle 2.6's fleet, which shards an optimizer, does not work with protobuf 7.
+.venv-2.6/.dev: setup.cfg
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[dev]" "paddlepaddle==2.6.*" "protobuf<7"
+	touch $@

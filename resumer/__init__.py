@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+import zlib  # noqa: F401  Paddle 2.6 exports a zlib of its own, and Python's crashes if it is loaded after that one.
 from typing import TYPE_CHECKING, Any
 
 from resumer.errors import CheckpointError, ConfigError, NotFiniteError, ResumerError, RunInUseError, StorageError

@@ -55,7 +55,7 @@ def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path, wa
     trials = [(first, answer), *_at_other_sizes(served, specs, first)]
     if call is real and (doubts := _doubts(served, specs, first, answer)):
         warn(doubts)
-    paddle.jit.save(served, str(prefix), input_spec=[specs])
+    _convert(served, specs, prefix)
     gaps = [
         _gap(expected, _predicted(prefix, specs, tensors), repeats, _shapes(tensors)) for tensors, expected in trials
     ]
@@ -65,6 +65,18 @@ def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path, wa
         tried=[_shapes(tensors) for tensors, _ in trials],
         largest_difference=max(gaps) if repeats else None,
     )
+
+
+def _convert(served: _Served, specs: Sequence[InputSpec], prefix: Path) -> None:
+    try:
+        paddle.jit.save(served, str(prefix), input_spec=[specs])
+    except RuntimeError as error:
+        if "RuntimeError: super(): " not in str(error):
+            raise
+        raise ResumerError(
+            f"Paddle {paddle.__version__} cannot convert a forward() that calls super() without arguments; "
+            f"nothing was written\n{str(error).strip()}\nWrite super(TheClass, self), or export with Paddle 3."
+        ) from None
 
 
 def _shown(shape: Sequence[int]) -> list[int | None]:

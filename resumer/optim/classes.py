@@ -6,11 +6,14 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import paddle
+
 from resumer.config import references
 from resumer.config.mistakes import suggestion
 from resumer.config.schema import Config
 
 _FUNCTION_ARGUMENTS = ("_lambda", "_fn", "_fun", "lr_ratio")
+_SINCE_PADDLE_3 = ("ASGD", "NAdam", "RAdam", "Rprop")
 
 
 def find(config: Config, section: str, name: str, module: ModuleType, base: type) -> type:
@@ -29,6 +32,8 @@ def find(config: Config, section: str, name: str, module: ModuleType, base: type
     for key, value in stock.items():
         if key.lower() == name.lower():
             return value
+    if later := next((key for key in _SINCE_PADDLE_3 if section == "optimizer" and key.lower() == name.lower()), None):
+        raise mistake(f"{later} needs Paddle 3, and this is {paddle.__version__}; choose among {', '.join(stock)}")
     raise mistake(f"{module.__name__} has no {name}; {suggestion(name, stock)}")
 
 
@@ -60,6 +65,8 @@ def call(config: Config, section: str, kind: type, given: Mapping[str, Any], sup
     arguments = {key: value for key, value in supplied.items() if key in accepted}
     for key, value in given.items():
         mistake = partial(config.mistake, f"{section}.{key}")
+        if key == "amsgrad" and key not in accepted and kind in (paddle.optimizer.Adam, paddle.optimizer.AdamW):
+            raise mistake(f"needs Paddle 3, and this is {paddle.__version__} (null leaves a key out)")
         if key not in accepted and not (takes_any and section.startswith("callbacks")):
             own = {"optimizer": ["groups", "name"], "scheduler": ["warmup", "unit", "name"]}.get(section, [])
             hint = suggestion("learning_rate" if key == "lr" else key, [*accepted, *own])

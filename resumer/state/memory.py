@@ -98,7 +98,7 @@ def watch(tensor: paddle.Tensor) -> Callable[[], bool]:
 def empty(dtype: str, shape: Iterable[int], on_cpu: bool = False) -> paddle.Tensor:
     """A new tensor on the current device, or on the CPU."""
     with paddle.base.dygraph.guard() if not paddle.in_dynamic_mode() else paddle.no_grad():
-        kind = paddle.pir.core.convert_np_dtype_to_dtype_(dtype)
+        kind = paddle.base.framework.convert_np_dtype_to_dtype_(dtype)
         return paddle._C_ops.empty(list(shape), kind, paddle.CPUPlace() if on_cpu else current_place())
 
 

@@ -28,6 +28,8 @@ from resumer.state.attributes import Attributes
 from resumer.state.part import Captured, Fresh, Part, Saved
 
 MASTER = "master"
+_ASGD = getattr(paddle.optimizer, "ASGD", ())  # Paddle 2.6 has none
+_MULTI_TENSOR_KEYS = {"FP32_DenseTensor", "FP32_LODTensor"}  # in Paddle 3, and in 2.6
 _SLOTS_AT_LEAST = {"SGD": 0, "LBFGS": 0, "Momentum": 1, "Adagrad": 1}  # of a parameter's size; others have two
 Slots = dict[str, dict[str, paddle.Tensor]]  # by parameter, then by slot
 
@@ -107,7 +109,7 @@ class LiveOptimizer:
         kinds = []
         for part in self._parts.values():
             option = "(amsgrad)" if getattr(part, "_amsgrad", False) else ""
-            kinds.append(type(part).__name__ + (f"({part._n})" if isinstance(part, paddle.optimizer.ASGD) else option))
+            kinds.append(type(part).__name__ + (f"({part._n})" if isinstance(part, _ASGD) else option))
         return " of ".join(kinds)
 
     @property
@@ -214,13 +216,14 @@ def _asking(optimizer: Any, method: str, may_update: Callable[[], bool]) -> Iter
 
 
 def _forget_slots(optimizer: Optimizer) -> None:
-    for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
+    created = ("_already_create_accumulator", "_already_create_accumulater")  # the second is Paddle 2.6's spelling
+    for table in ("_accumulators", "_accumulators_holder", "_master_weights", *created):
         getattr(optimizer, table, {}).clear()
     if hasattr(optimizer, "need_refuse"):  # Paddle 3.0 counts on the creation of a slot to clear this flag
         optimizer.need_refuse()
     if optimizer._use_multi_tensor:  # these lists hold the old slots, and are filled again when found empty
         for attribute, lists in vars(optimizer).items():
-            if attribute.endswith("_dict") and isinstance(lists, dict) and "FP32_DenseTensor" in lists:
+            if attribute.endswith("_dict") and isinstance(lists, dict) and lists.keys() & _MULTI_TENSOR_KEYS:
                 lists.update({key: [[] for _ in groups] for key, groups in lists.items() if groups is not None})
 
 

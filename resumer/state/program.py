@@ -32,12 +32,12 @@ class LiveProgram(Part):
             raise ConfigError(f"program must be a paddle.static.Program, not {type(program).__name__}")
         self._program, self._tracked = program, tracked
         self.scheduler = getattr(program, "lr_scheduler", None)
-        persistable = [value for value in program.list_vars() if value.persistable and value.has_name]
+        persistable = [value for value in program.list_vars() if value.persistable and _is_named_tensor(value)]
         variables = {value.name: value for value in persistable if not _RATE.fullmatch(value.name)}  # a setting
         scope = paddle.static.global_scope()
         if missing := [name for name in variables if scope.find_var(name) is None]:
             raise ConfigError(f"{missing[0]} has no value yet: run the startup program before the Supervisor")
-        parameters = [n for n, value in variables.items() if value.get_defining_op().name() == "builtin.parameter"]
+        parameters = [n for n, value in variables.items() if _is_parameter(value)]
         names = _structural_names(list(variables), parameters)
         self._tensors = {names[name]: scope.find_var(name).get_tensor() for name in variables}
         self._forms = {names[n]: (_dtype(value), tuple(value.shape)) for n, value in variables.items()}
@@ -114,7 +114,24 @@ def _typed(place: Any) -> Any:
     return paddle.CPUPlace()
 
 
+# Paddle 2.6 has Variables where Paddle 3 has the values of its new IR.
+
+
+def _is_named_tensor(value: Any) -> bool:
+    if isinstance(value, paddle.static.Variable):
+        return value.type.name in ("LOD_TENSOR", "DENSE_TENSOR")
+    return bool(value.has_name)
+
+
+def _is_parameter(value: Any) -> bool:
+    if isinstance(value, paddle.static.Variable):
+        return isinstance(value, paddle.base.framework.Parameter)
+    return bool(value.get_defining_op().name() == "builtin.parameter")
+
+
 def _dtype(value: Any) -> str:
+    if isinstance(value, paddle.static.Variable):
+        return str(value.dtype).removeprefix("paddle.")
     return value.dtype.name.lower()
 
 

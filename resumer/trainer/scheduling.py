@@ -53,7 +53,7 @@ class Scheduling:
             if key not in warmed:
                 warmed[key] = building.warmed_up(config, schedule, self._rates.get(name, 0.0), horizon)
             if warmed[key] is not None:
-                if isinstance(optimizer, paddle.optimizer.Rprop | paddle.optimizer.LBFGS):
+                if isinstance(optimizer, (getattr(paddle.optimizer, "Rprop", ()), paddle.optimizer.LBFGS)):
                     raise config.mistake(
                         "scheduler", f"{type(optimizer).__name__} would ignore a schedule or a warm-up"
                     )

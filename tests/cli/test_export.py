@@ -104,7 +104,7 @@ class TwoInputs(toy.Net):
         self.table = nn.Embedding(44, 6)
 
     def forward(self, features, scale=1.0, ids=None):
-        logits = super().forward(features["x"] * scale + self.table(ids))
+        logits = toy.Net.forward(self, features["x"] * scale + self.table(ids))
         return {"logits": logits, "classes": logits.argmax(axis=1)}
 
 
@@ -167,8 +167,8 @@ class Moody(toy.Net):
 
     def forward(self, x):
         if self.mood == "random":
-            return super().forward(x + paddle.randn(x.shape))
-        return super().forward(x) + (0.0 if paddle.in_dynamic_mode() else 1.0)
+            return toy.Net.forward(self, x + paddle.randn(x.shape))
+        return toy.Net.forward(self, x) + (0.0 if paddle.in_dynamic_mode() else 1.0)
 
 
 class MoodyJob(toy.Toy):

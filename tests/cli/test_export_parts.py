@@ -1,5 +1,7 @@
 """Adapters, and inference models whose batches hold more than the inputs."""
 
+import os
+
 import numpy as np
 import paddle
 import paddle.inference
@@ -116,7 +118,8 @@ def test_labels_and_a_fixed_length_get_a_warning_whose_input_spec_mends_both(mon
     assert "warning" not in said and "[8, 7], [8, 7]; [9, 7], [9, 7]; [8, 6], [8, 6]" in said
 
     inputs = {"input_ids": np.arange(33).reshape(3, 11), "attention_mask": np.tri(3, 11, 4, dtype="float32")}
-    predictor = paddle.inference.create_predictor(paddle.inference.Config("out/net.json", "out/net.pdiparams"))
+    (program,) = (file for file in ("out/net.json", "out/net.pdmodel") if os.path.exists(file))
+    predictor = paddle.inference.create_predictor(paddle.inference.Config(program, "out/net.pdiparams"))
     assert sorted(predictor.get_input_names()) == sorted(inputs)
     for name, array in inputs.items():
         predictor.get_input_handle(name).copy_from_cpu(array)
