@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -117,8 +118,8 @@ def restoring(scratch: str, repeats: int) -> dict[str, float]:
     found, _ = defaultdict(list), resumer.Supervisor  # its import is no part of a restore
     for cache, _, tool in product(("warm", "cold"), range(repeats), ("run", "paddle")):
         set_cached(Path(scratch, tool), cache == "warm")
-        with multiprocessing.get_context("fork").Pool(1) as process:
-            seconds, extra = process.apply(_restore, (Path(scratch, tool),))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            seconds, extra = process.submit(_restore, Path(scratch, tool)).result()
         found[f"{tool} {cache}"].append(seconds)
         found["memory"] += [extra] if tool == "run" else []
     return {name: max(values) if name == "memory" else median(values) for name, values in found.items()}
@@ -127,6 +128,8 @@ def restoring(scratch: str, repeats: int) -> dict[str, float]:
 def _restore(folder: Path) -> tuple[float, int]:
     """Seconds, and the peak memory beyond what the restored state itself takes."""
     model, optimizer = build(trained=False)
+    # The host of a virtual machine takes free memory back. Getting it again would add up to 2 s to either, at random.
+    np.ones(3 * 10**9, np.uint8)
     reset_peak_memory()
     began = time.perf_counter()
 

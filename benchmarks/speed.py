@@ -109,7 +109,7 @@ def save(bench: Bench) -> Iterator[Row]:
 @part
 def restore(bench: Bench) -> Iterator[Row]:
     size = in_new_process("benchmarks.large_state:leave_checkpoints", bench.folder) / 1e6
-    found = in_new_process("benchmarks.large_state:restoring", bench.folder, bench.repeats)
+    found = in_new_process("benchmarks.large_state:restoring", bench.folder, bench.repeats + 2)
     for cache in ("warm", "cold"):
         what, rival = f"Verify and restore, {cache} page cache", "`paddle.load` + `set_state_dict`"
         yield Row(what, found[f"run {cache}"], rival, found[f"paddle {cache}"], 0.6)

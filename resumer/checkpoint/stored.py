@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,14 +55,21 @@ class StoredCheckpoint:
     def processes(self) -> int:
         return self.manifest.environment["processes"]
 
-    def verify(self) -> StoredCheckpoint:
-        """Check every file against its size and checksum. Raises as `open` does. Read from what it returns."""
+    def verify(self, rooms: Mapping[Stored, np.ndarray] | None = None) -> StoredCheckpoint:
+        """Check every file against its size and checksum. Raises as `open` does. Read from what it returns.
+
+        On the way, it fills `rooms` as `read_into` does, so that those tensors are read only once. They must lie in
+        the checkpoint's own files.
+        """
         entries, spares = {**self.manifest.files, **self.manifest.shared}, set()
 
         def work(names: Iterator[str]) -> None:
             for name in names:
                 if name in self.manifest.files:
-                    verify_file(self.path / name, entries[name])
+                    own = [(at, raw) for at, raw in (rooms or {}).items() if at.file == name]
+                    with suppress(DamageError):  # the next line says better what is wrong
+                        self.read_into(own)
+                    verify_file(self.path / name, entries[name], [(at.entry.offset, raw.data) for at, raw in own])
                 elif intact_copy(self.shared_folder, name, entries[name]) != shared.copies(name)[0]:
                     spares.add(name)
 
@@ -133,8 +140,8 @@ class StoredCheckpoint:
         return arrays
 
 
-def verify_file(path: Path, expected: FileEntry) -> None:
-    """Raises DamageError."""
+def verify_file(path: Path, expected: FileEntry, read: Iterable[tuple[int, memoryview]] = ()) -> None:
+    """Raises DamageError. `read` has the stretches that are in memory already, each with its offset."""
     block, digest = memoryview(bytearray(min(_HASH_BLOCK, expected.size + 1))), xxhash.xxh3_64()
     with _reading(path) as file:
         if (size := file.seek(0, 2)) != expected.size:
@@ -142,8 +149,11 @@ def verify_file(path: Path, expected: FileEntry) -> None:
         file.seek(0)
         if hasattr(os, "posix_fadvise"):  # reads further ahead
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        while count := file.readinto(block):
-            digest.update(block[:count])
+        for offset, stretch in [*sorted(read, key=lambda pair: pair[0]), (size, block[:0])]:
+            while count := file.readinto(block[: max(offset - file.tell(), 0)]):
+                digest.update(block[:count])
+            digest.update(stretch)
+            file.seek(len(stretch), os.SEEK_CUR)
     if digest.hexdigest() != expected.checksum:
         raise DamageError(f"{path.name} fails its checksum")
 

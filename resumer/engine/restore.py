@@ -66,7 +66,11 @@ class Restorer:
         return self._parts.check(Saved(checkpoint))
 
     def choose(self, folder: RunFolder, candidates: Iterable[tuple[int, Path]], reinit: Sequence[str]) -> search.Choice:
-        return search.choose(folder, candidates, self.differences, reinit)
+        return search.choose(folder, candidates, self.differences, reinit, self._verify)
+
+    def _verify(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+        """Among several ranks the chief verifies for all, and each reads for itself afterwards."""
+        return checkpoint.verify(self._parts.rooms(Saved(checkpoint)) if self._ranks.size == 1 else None)
 
     def restore(self, checkpoint: StoredCheckpoint, fresh: Sequence[Difference] = ()) -> Restored:
         """Load a checkpoint that fits but for `fresh`, with the settings of this start."""

@@ -35,12 +35,15 @@ class Choice:
     rejected: Sequence[Rejection] = field(default_factory=list)
 
 
-def open_verified(step: int, path: Path) -> StoredCheckpoint:
+Verify = Callable[[StoredCheckpoint], StoredCheckpoint]
+
+
+def open_verified(step: int, path: Path, verify: Verify = StoredCheckpoint.verify) -> StoredCheckpoint:
     """The verified checkpoint at `path`, which must be that of `step`."""
     checkpoint = StoredCheckpoint.open(path)
     if checkpoint.step != step:
         raise DamageError(f"its manifest is that of step {checkpoint.step}")
-    return checkpoint.verify()
+    return verify(checkpoint)
 
 
 def choose(
@@ -48,13 +51,14 @@ def choose(
     candidates: Iterable[tuple[int, Path]],
     differences: Callable[[StoredCheckpoint], list[fit.Difference]],
     reinit: Sequence[str],
+    verify: Verify = StoredCheckpoint.verify,
 ) -> Choice:
     """The first of `candidates` that is intact, fits and is finite. Raises CheckpointError if all are others."""
     rejected: list[Rejection] = []
     last_resort = None
     for step, path in candidates:
         try:
-            checkpoint = open_verified(step, path)
+            checkpoint = open_verified(step, path, verify)
         except DamageError as damage:
             rejected.append(Rejection(step, "damaged", f"is damaged: {damage}"))
             continue

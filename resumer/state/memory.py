@@ -146,20 +146,21 @@ def fill(checkpoint: StoredCheckpoint, targets: Iterable[tuple[Stored, paddle.Te
         if stored.entry.dtype != dtype_of(tensor):  # weights of amp's level O2, which a CPU does not cast
             overwrite(tensor, _on_host(checkpoint.array(stored), stored.entry.dtype).astype(tensor.dtype))
         elif _is_flat_on_cpu(tensor):
-            direct.append((stored, _view(tensor)))
+            direct.append((stored, room_in(tensor)))
         else:
             assign(tensor, checkpoint.array(stored))
-    for _, view in direct:
-        _prefer_huge_pages(view)
     checkpoint.read_into(direct)
 
 
-def _prefer_huge_pages(view: np.ndarray) -> None:
-    """Faulting fresh memory in 4 kB at a time takes longer than reading the file into it."""
+def room_in(tensor: paddle.Tensor) -> np.ndarray:
+    """The memory of a contiguous tensor on the CPU, to read a file into."""
+    view = _view(tensor)
+    # Faulting fresh memory in 4 kB at a time takes longer than the reading.
     if sys.platform == "linux" and len(view) >= 4 * 2**20:
         skipped = -view.ctypes.data % mmap.PAGESIZE
         start, length = ctypes.c_void_p(view.ctypes.data + skipped), ctypes.c_size_t(len(view) - skipped)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return view
 
 
 def load(checkpoint: StoredCheckpoint, stored: Stored) -> paddle.Tensor:

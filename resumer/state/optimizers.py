@@ -13,6 +13,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
@@ -25,6 +26,7 @@ from resumer.config.edits import Edit
 from resumer.errors import ConfigError
 from resumer.state import hyperparameters, memory
 from resumer.state.attributes import Attributes
+from resumer.state.early_slots import EarlySlots
 from resumer.state.part import Captured, Fresh, Part, Saved
 
 MASTER = "master"
@@ -232,6 +234,7 @@ class Optimizers(Part):
 
     def __init__(self, optimizers: Mapping[str, LiveOptimizer], tracked: Sequence[str], is_chief: bool) -> None:
         self._optimizers, self._tracked, self._is_chief = optimizers, tracked, is_chief
+        self._early = EarlySlots()
 
     def _kinds(self) -> dict[str, str]:
         return {name: live.kind for name, live in self._optimizers.items()}
@@ -246,16 +249,21 @@ class Optimizers(Part):
                     blobs |= {f"{_prefix(live)}{parameter}/{s}": memory.blob_of(t, True) for s, t in slots.items()}
         return Captured({"knobs": attributes}, blobs, optimizers=self._kinds())
 
+    def rooms(self, saved: Saved) -> dict[Stored, np.ndarray]:
+        """Not for an optimizer that has slots, as at a rollback: the old and the new would take memory at once."""
+        slotless = [live for live in self._optimizers.values() if not live.slots()]
+        return self._early.rooms(saved, {_prefix(live) + n: p for live in slotless for n, p in live.trained().items()})
+
     def check(self, saved: Saved) -> list[Difference]:
         return fit.optimizer_differences(saved.manifest, self._kinds(), self._tracked)
 
     def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
-        edits, saved_attributes = [], saved.values["knobs"]
+        edits, saved_attributes, early = [], saved.values["knobs"], self._early.take(saved)
         for name, live in self._optimizers.items():
             live.attach({})  # free the old slots before reading the new
             is_kept = name in saved.manifest.optimizers and name not in fresh.optimizers
             if is_kept:
-                live.attach(_read_slots(saved, live, fresh.tensors))
+                live.attach(_read_slots(saved, live, fresh.tensors, early))
             for key, attributes in _keyed_attributes(live).items():
                 if key in saved_attributes:
                     edits += attributes.edits(saved_attributes[key], key)
@@ -292,14 +300,17 @@ def _with_masters_as_needed(
     return stored, weights
 
 
-def _read_slots(saved: Saved, live: LiveOptimizer, fresh: Collection[str]) -> Slots:
+def _read_slots(
+    saved: Saved, live: LiveOptimizer, fresh: Collection[str], early: Mapping[Stored, paddle.Tensor]
+) -> Slots:
     slots: Slots = {}
     prefix = _prefix(live)
     stored, targets = _with_masters_as_needed(saved, live, fresh)
     for name, at in stored.items():
         parameter, _, slot = name.removeprefix(prefix).rpartition("/")
         if name.startswith(prefix) and parameter not in fresh and live.takes(parameter):
-            tensor = slots.setdefault(parameter, {})[slot] = live.new_slot(slot, at.entry.dtype, at.entry.shape)
-            targets.append((at, tensor))
+            if (tensor := early.get(at)) is None:
+                targets.append((at, tensor := live.new_slot(slot, at.entry.dtype, at.entry.shape)))
+            slots.setdefault(parameter, {})[slot] = tensor
     memory.fill(saved.checkpoint, targets)
     return slots

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from resumer.checkpoint import values as codec
 from resumer.checkpoint.fit import Difference
 from resumer.checkpoint.manifest import file_name
-from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.stored import Stored, StoredCheckpoint
 from resumer.checkpoint.tensor_file import Blob, TensorFile
 from resumer.config.edits import Edit
 from resumer.state import memory
@@ -89,6 +91,10 @@ class Part(Protocol):
 
     def capture(self) -> Captured: ...
 
+    def rooms(self, saved: Saved) -> dict[Stored, np.ndarray]:
+        """Memory that nothing live uses, to be filled with these tensors while `saved` is verified."""
+        return {}
+
     def check(self, saved: Saved) -> list[Difference]:
         """What does not fit. It changes nothing, and runs for every part before any is restored."""
         return []
@@ -109,6 +115,9 @@ class Parts(Part):
         for part in self._parts:
             captured |= part.capture()
         return captured
+
+    def rooms(self, saved: Saved) -> dict[Stored, np.ndarray]:
+        return {at: raw for part in self._parts for at, raw in part.rooms(saved).items()}
 
     def check(self, saved: Saved) -> list[Difference]:
         return [difference for part in self._parts for difference in part.check(saved)]
