@@ -108,18 +108,18 @@ class Updater:
     ) -> str | None:
         if self.loss_scale:
             gradients.scale(parameters, 1 / self.loss_scale.scale)
-        norm = gradients.norm(parameters)  # the step's one wait for the device, which brings the losses along
+        norm = gradients.Norm(parameters)  # the step's one wait for the device, which brings the losses along
         if not all(map(math.isfinite, losses)):
             return "loss"
-        if not math.isfinite(norm):
+        if not math.isfinite(norm.value):
             if self.loss_scale and self.loss_scale.can_shrink:
                 self._overflowed = True
                 return None
             return "gradient"
         if self._largest_norm:
-            self.metrics[f"grad_norm/{name}" if name else "grad_norm"] = norm
-            if norm > self._largest_norm * 0.999:  # below that, Paddle's factor is exactly one
-                gradients.clip_to(parameters, self._largest_norm, norm)
+            self.metrics[f"grad_norm/{name}" if name else "grad_norm"] = norm.value
+            if norm.value > self._largest_norm * 0.999:  # below that, Paddle's factor is exactly one
+                norm.clip_to(self._largest_norm)
         for optimizer in optimizers:
             optimizer.step()
         return None

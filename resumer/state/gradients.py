@@ -8,6 +8,7 @@ import paddle
 from resumer.state import readings
 
 _HALVES = {paddle.float16, paddle.bfloat16}
+_PLAIN = [{(paddle.float32, True)}, {(paddle.float64, True)}]  # gradients that are all dense and of one full type
 
 
 def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -26,18 +27,42 @@ def _summands(gradient: paddle.Tensor) -> paddle.Tensor:
     return values.astype("float32") if values.dtype in _HALVES else values
 
 
-def norm(parameters: Iterable[paddle.Tensor]) -> float:
-    """The global norm. It is finite exactly if every gradient is. Only one gradient at a time is widened."""
-    gradients = [gradient for _, gradient in present(parameters)]
-    squares = [paddle._C_ops.squared_l2_norm(_summands(gradient)) for gradient in gradients]
-    if squares and not squares[0].place.is_cpu_place():
-        total = float(readings.of(paddle.add_n([square.astype("float32") for square in squares])))
-    else:
-        total = sum([square.item() for square in squares])
-    if math.isinf(total):  # perhaps only the squares overflowed
-        wide = [readings.of(_summands(gradient).astype("float64").square().sum()) for gradient in gradients]
-        total = sum(map(float, wide))
-    return math.sqrt(total)
+class Norm:
+    """The global norm, whose `value` is finite exactly if every gradient is. One gradient at a time is widened."""
+
+    def __init__(self, parameters: Iterable[paddle.Tensor]) -> None:
+        self._pairs = present(parameters)
+        self._squares = squares = [paddle._C_ops.squared_l2_norm(_summands(gradient)) for _, gradient in self._pairs]
+        if squares and not squares[0].place.is_cpu_place():
+            total = float(readings.of(paddle.add_n([square.astype("float32") for square in squares])))
+        else:
+            total = sum([square.item() for square in squares])
+        self._overflowed = math.isinf(total)
+        if self._overflowed:  # perhaps only the squares did
+            wide = [readings.of(_summands(gradient).astype("float64").square().sum()) for _, gradient in self._pairs]
+            total = sum(map(float, wide))
+        self.value = math.sqrt(total)
+
+    @paddle.no_grad()
+    def clip_to(self, largest: float) -> None:
+        """In place, and over all parameters at once; an optimizer's own clipping would go group by group."""
+        clipped = [index for index, (p, _) in enumerate(self._pairs) if getattr(p, "need_clip", True)]
+        pairs = [self._pairs[index] for index in clipped]
+        parameters = [parameter for parameter, _ in pairs]
+        if not self._overflowed and {(g.dtype, g.is_dense()) for _, g in pairs} in _PLAIN:
+            # The bits of ClipGradByGlobalNorm, without its second reading of every gradient.
+            norm = paddle.stack([self._squares[index] for index in clipped]).sum().sqrt()
+            limit = paddle.full([], largest, norm.dtype)
+            factor = limit / paddle.maximum(norm, limit)
+            if factor.place.is_cpu_place():  # there, a number is five times as quick
+                scale(parameters, factor.item())
+            else:
+                for _, gradient in pairs:
+                    paddle._C_ops.multiply_(gradient, factor)
+            return
+        value = self.value if len(pairs) == len(self._pairs) else Norm(parameters).value
+        if value > largest:
+            scale(parameters, largest / value)
 
 
 @paddle.no_grad()
@@ -46,23 +71,11 @@ def scale(parameters: Iterable[paddle.Tensor], factor: float) -> None:
         _values(gradient).scale_(factor)
 
 
-@paddle.no_grad()
-def clip_to(parameters: Iterable[paddle.Tensor], largest: float, present_norm: float) -> None:
-    """Over all parameters at once; given to an optimizer, Paddle's clipping would go group by group."""
-    pairs = present(parameters)
-    if any(gradient.is_selected_rows() or gradient.dtype in _HALVES for _, gradient in pairs):
-        # Paddle would square in half precision, which overflows at a norm of 256. On Windows it fails on sparse ones.
-        scale([p for p, _ in pairs if getattr(p, "need_clip", True)], min(largest / present_norm, 1.0))
-        return
-    for (_, gradient), (_, clipped) in zip(pairs, paddle.nn.ClipGradByGlobalNorm(largest)(pairs), strict=True):
-        if clipped is not gradient:
-            gradient.copy_(clipped, False)
-
-
 def filled_in(parameter: paddle.Tensor) -> paddle.Tensor:
     """The memory of its gradient, which is first made dense if it is sparse, and zero if there is none."""
     if (gradient := parameter._grad_ivar()) is None or gradient.is_selected_rows():
-        parameter.backward(paddle.zeros_like(parameter))  # assigning to `grad` cannot change its kind
+        # Assigning to `grad` cannot change its kind. Without an operation between, it gets the type from before amp.
+        parameter.clone().backward(paddle.zeros_like(parameter))
     return parameter._grad_ivar().detach()
 
 
