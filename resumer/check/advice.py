@@ -20,7 +20,7 @@ _UNSEEDED_DATA = (
 )
 _UNSEEDED_STEP = (
     "Look in the model and the hooks for a generator made without a seed, the clock, or the order of a set. "
-    "On a GPU, set FLAGS_cudnn_deterministic=1 and FLAGS_embedding_deterministic=1."
+    "On a GPU, leave train.deterministic on; even then, a kernel that adds atomically may not repeat."
 )
 _HIDDEN_STATE = (
     "Something is carried from step to step where this check cannot see it: in a closure, an iterator, "

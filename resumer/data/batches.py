@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumer.data import collation, seeding, slots
+from resumer.data import collation, fingerprints, seeding, slots
 from resumer.data.recipe import Arrays, Recipe
 
 
@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     pieces: list[Piece]
     leaves_ranks_idle: bool
     after: Position
+    fingerprint: int = 0  # with several ranks: of what must be the same on all
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,14 @@ class Loader:
         full = size if recipe.sampler_batches else recipe.batch_size
         width = recipe.micro_batch_size or -(-full // self.ranks)
         starts = range(0, size, width)
+        # Before collate, which may change a sample in place. Shares of a stream differ in their first sample already.
+        fingerprint = self.ranks > 1 and fingerprints.of([at.length, items[0] if recipe.is_stream else items])
         pieces = [self._piece(at, start, items[start : start + width]) for start in starts[self.rank :: self.ranks]]
         if self.stand_in and not pieces:
             pieces = [self._piece(at, 0, items[:width])._replace(size=0)]
         indices = None if recipe.is_stream else items
-        return Batch(at.epoch, at.offset, size, indices, pieces, len(starts) < self.ranks, at.after(size, last))
+        after = at.after(size, last)
+        return Batch(at.epoch, at.offset, size, indices, pieces, len(starts) < self.ranks, after, fingerprint)
 
     def _piece(self, at: Position, start: int, items: Sequence[Any]) -> Piece:
         recipe, dataset, offset = self.recipe, self.recipe.dataset, at.offset + start

@@ -22,6 +22,11 @@ class Lockstep(Part):
         self._has_sync_norm = any(isinstance(layer, paddle.nn.SyncBatchNorm) for _, layer in layers.sublayers())
         self.calls_collectives: bool | None = None  # not known before the first step
 
+    @property
+    def may_strand_others(self) -> bool:
+        """Whether a rank that leaves a pass halfway may leave others inside a collective."""
+        return self._ranks.size > 1 and (self._has_sync_norm or bool(self.calls_collectives))
+
     def for_training(self, batch: Batch) -> Batch:
         return self._evened(batch, self._has_sync_norm or self.calls_collectives is not False)
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from resumer.data import fingerprints
 from resumer.distributed.group import Ranks
 from resumer.engine.stops import outranking
 from resumer.metrics.means import Means
@@ -17,10 +18,12 @@ class RankMessage(NamedTuple):
     metrics: dict[str, float]
     samples: int  # behind the metrics
     validation: dict[str, float]  # what the user's own loop logged; the chief's counts
+    batches: fingerprints.Fingerprints  # taken since the last boundary
 
 
 def agree(ranks: Ranks, own: RankMessage) -> RankMessage:
     messages = ranks.exchange(own)
+    fingerprints.check_equal([message.batches for message in messages])
     means, stop = Means(), None
     for message in messages:
         means.add(message.metrics, message.samples)

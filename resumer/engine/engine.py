@@ -18,6 +18,7 @@ from resumer.data import seeding
 from resumer.data.batches import Batch
 from resumer.data.feed import Feed
 from resumer.data.feeds import Feeds
+from resumer.data.fingerprints import Fingerprints
 from resumer.data.recipe import Recipe
 from resumer.distributed import group
 from resumer.engine import environment, messages, rules
@@ -41,6 +42,7 @@ from resumer.optim.average import Average
 from resumer.optim.schedule import Planner, Schedules
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
+from resumer.state.frozen import FrozenWeights
 from resumer.state.live import LiveObjects
 from resumer.state.part import Parts
 
@@ -105,8 +107,10 @@ class Engine:
         self._journal = Journal(folder, config, ranks, console, curves)
         self.guard = Guard(config.guard.on_nan, live, self._journal, console)
         self.step = Step(config, live, ranks, self.feeds, self.schedules, self.guard)
+        frozen = FrozenWeights(live.layers, ranks.rank, ranks.exchange)
         self._parts = Parts(
             live.parts(ranks.is_chief),
+            frozen,
             self.average,
             self.step.parts,
             self.logbook,
@@ -117,7 +121,7 @@ class Engine:
         self._restorer = Restorer(config, self._parts, self.schedules, live.tracked_names, ranks)
         self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console)
         self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
-        self._saver = Saver(config, self._parts, self.writer, ranks, self._journal, curves)
+        self._saver = Saver(config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare)
 
         scores = Scores(config.validate.monitor, config.validate.mode)
         self._progress = Progress(scores=scores, horizon=self.schedules.horizon)
@@ -126,9 +130,10 @@ class Engine:
         self.resumed_from: StoredCheckpoint | None = None
         self.had_finished = False  # before this start
         self._began, self._cadence = time.monotonic(), Cadence(Moment())
-        self._agreed = RankMessage(None, False, False, 0.0, {}, 0, {})  # at the latest boundary
+        self._agreed = RankMessage(None, False, False, 0.0, {}, 0, {}, {})  # at the latest boundary
         self._unlogged: Outcome | None = None  # a step whose metrics wait for those of the other ranks
         self._unscored: dict[str, float] = {}  # a validation that counts only at the boundary
+        self._taken: Fingerprints = {}  # for the ranks to compare
         self._wants_to_finish = self._tasks_are_postponed = self._told_of_monitor = False
         self._ending = ""  # how this start ended, for the history
 
@@ -156,7 +161,7 @@ class Engine:
                 stack.callback(release)
             stack.callback(lambda: self._mirroring.close(abandon=self.stops.forced))
             stack.callback(lambda: self.writer.close(abandon=self.stops.forced))
-            stack.enter_context(environment.deterministic(self.config.train.deterministic, self.console.say))
+            stack.enter_context(environment.deterministic(self.config.train.deterministic, self.console))
             try:
                 self._start()
                 yield
@@ -298,6 +303,7 @@ class Engine:
     def take(self, feed: Feed) -> Batch:
         """The next batch of a stream. If it cannot be loaded, the stream stays where it was."""
         batch = self.feeds.take(feed)
+        self._taken[feed.loader.name, batch.epoch, batch.offset] = batch.fingerprint
         for observer in self._observers:
             observer.on_batch(feed, batch)
         return batch
@@ -362,7 +368,8 @@ class Engine:
         """Settle what holds for all ranks, with one message."""
         stop, save, step = self.stop_reason(), self._saver.is_wanted(), self._unlogged
         metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
-        agreed = RankMessage(stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored)
+        taken, self._taken = self._taken, {}
+        agreed = RankMessage(stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored, taken)
         if self.ranks.size > 1:
             agreed = agree(self.ranks, agreed)
             self._log_step(agreed.metrics)

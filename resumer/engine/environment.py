@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
@@ -11,8 +11,10 @@ import numpy as np
 import paddle
 
 import resumer
+from resumer.metrics.console import Console
 
 _DETERMINISTIC = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
+_SEARCH = "FLAGS_cudnn_exhaustive_search"
 _CHANGE_BITS = ("paddle", "device", "threads", "processes", "card", "cuda", "cudnn", *_DETERMINISTIC)
 
 
@@ -42,15 +44,18 @@ def _card() -> dict[str, Any]:
 
 
 @contextmanager
-def deterministic(is_wanted: bool, say: Callable[[str], None]) -> Iterator[None]:
+def deterministic(is_wanted: bool, console: Console) -> Iterator[None]:
     """On a GPU, have Paddle choose kernels that repeat. A flag that the user has set stays as it is."""
     before = paddle.get_flags(list(_DETERMINISTIC)) if is_wanted and _device() == "gpu" else {}
     unset = {name: value for name, value in before.items() if not value and name not in os.environ}
+    if "FLAGS_cudnn_deterministic" in unset and paddle.get_flags(_SEARCH)[_SEARCH]:  # a convolution refuses the pair
+        del unset["FLAGS_cudnn_deterministic"]
+        console.warn(f"{_SEARCH} is set, so convolutions may not repeat their bits; unset it for exact resumes")
     if not unset:
         yield
         return
     paddle.set_flags({name: _DETERMINISTIC[name] for name in unset})
-    say(f"set {' and '.join(unset)}, so that the bits repeat; train.deterministic: false may be faster")
+    console.say(f"set {' and '.join(unset)}, so that the bits repeat; train.deterministic: false may be faster")
     try:
         yield
     finally:
@@ -64,8 +69,9 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
 
 
 def conflicts() -> Iterator[str]:
-    """Both builds install into one folder, so the later one silently replaces the earlier."""
-    try:
+    if _device() == "xpu" and os.environ.get("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112
+        yield "under xpu_adamw_moment_dtype=fp16, the scales of AdamW's moments are not saved; unset it to resume"
+    try:  # both builds install into one folder, so the later one silently replaces the earlier
         metadata.distribution("paddlepaddle-gpu")
         metadata.distribution("paddlepaddle")
     except metadata.PackageNotFoundError:

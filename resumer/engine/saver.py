@@ -36,8 +36,16 @@ class Saver:
     """Knows what the latest checkpoint holds, by all of its bytes, and so whether another is needed."""
 
     def __init__(
-        self, config: Config, parts: Part, writer: "Writer", ranks: Ranks, journal: Journal, curves: Curves
+        self,
+        config: Config,
+        parts: Part,
+        writer: "Writer",
+        ranks: Ranks,
+        journal: Journal,
+        curves: Curves,
+        compare_ranks: Callable[[], None],
     ) -> None:
+        self._compare_ranks = compare_ranks
         self._settings, self._parts, self._writer = flat_settings(config), parts, writer
         self._ranks, self._journal, self._curves = ranks, journal, curves
         self._saved: Progress | None = None
@@ -83,6 +91,8 @@ class Saver:
     def _save(self, progress: Progress, last: bool = False) -> None:
         self._writer.join()
         began = time.monotonic()
+        if self._ranks.size > 1:
+            self._compare_ranks()
         captured, record = self._parts.capture(), self._journal.record
         files = captured.files(self._ranks.rank)
         draft = Manifest(

@@ -15,6 +15,7 @@ from resumer.state import memory
 from resumer.state.attributes import Attributes
 
 _PLAIN = (type(None), bool, int, float)
+_CODEBOOK = 2**22  # numbers, at the most
 _LAYER_OWN = frozenset(Layer.__init__.__code__.co_names)
 
 
@@ -114,7 +115,7 @@ class Layers:
         """Gives the call that undoes what forward passes do to them, be it in place or by binding another tensor."""
         # Plain numbers too: beside a cache that grows there is usually one that tells its length.
         bound = [(layer, dict(layer._buffers), _plain_attributes(layer)) for _, layer in self.sublayers()]
-        put_back_values = memory.keep(self.statistics().values())
+        put_back_values = memory.keep([*self.statistics().values(), *self._codebooks()])
 
         def put_back() -> None:
             put_back_values()
@@ -124,6 +125,15 @@ class Layers:
                 vars(layer).update(plain, training=layer.training)
 
         return put_back
+
+    def _codebooks(self) -> Iterator[paddle.Tensor]:
+        """Frozen weights that a forward pass may well change. A backbone's would be too much to copy at each step."""
+        for _, layer in self.sublayers():
+            is_paddles = any(kind.__module__.startswith("paddle.") for kind in type(layer).__mro__[:-2])
+            if isinstance(layer, paddle.nn.Embedding) or not is_paddles:
+                for name, p in layer._parameters.items():
+                    if p is not None and p.stop_gradient and not is_statistic(name, p) and p._numel() <= _CODEBOOK:
+                        yield p
 
     def freeze(self, parameters: Collection[paddle.Tensor]) -> None:
         frozen = {id(parameter) for parameter in parameters}

@@ -42,11 +42,11 @@ def bytes_of(tensor: paddle.Tensor) -> np.ndarray:
     if _is_flat_on_cpu(tensor):
         return _view(tensor)
     flat = tensor.detach().contiguous()
-    _wait_for_device()
+    wait_for_device()
     return _view(flat.cpu())
 
 
-def _wait_for_device() -> None:
+def wait_for_device() -> None:
     """Paddle's blocking copy does not wait for the streams of a static Executor, of collectives, or of the user."""
     if not isinstance(current_place(), paddle.CPUPlace):
         paddle.device.synchronize()
@@ -122,7 +122,7 @@ def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
     if _is_flat_on_cpu(tensor):
         _view(tensor)[:] = bytes_of(source)
     elif source.place.is_cpu_place() and tensor.is_contiguous():
-        _wait_for_device()
+        wait_for_device()
         tensor.copy_(source, True)  # blocking, as the source may be freed at once
     else:
         tensor.set_value(source)

@@ -18,6 +18,7 @@ from resumer.checkpoint.fit import Difference
 from resumer.checkpoint.tensor_file import Blob
 from resumer.config.edits import Edit
 from resumer.errors import ConfigError
+from resumer.state import memory
 from resumer.state.part import Captured, Fresh, Part, Saved
 
 _GENERATED = re.compile(r"(.+?)_(\d+)(\..+)?")
@@ -73,9 +74,13 @@ class LiveProgram(Part):
         finally:
             paddle.static.Executor.run = run
 
+    def _arrays(self) -> dict[str, np.ndarray]:
+        memory.wait_for_device()
+        return {name: np.array(tensor) for name, tensor in self._tensors.items()}
+
     def keep(self) -> Callable[[], None]:
         """Copy all values. Gives the call that puts them back."""
-        before = {name: np.array(tensor) for name, tensor in self._tensors.items()}
+        before = self._arrays()
 
         def put_back() -> None:
             for name, array in before.items():
@@ -85,10 +90,11 @@ class LiveProgram(Part):
 
     def assign(self, name: str, array: np.ndarray) -> None:
         tensor = self._tensors[name]
+        memory.wait_for_device()
         tensor.set(array, _typed(tensor._place()))
 
     def capture(self) -> Captured:
-        blobs = {name: Blob.of(np.array(tensor), self._forms[name][0], True) for name, tensor in self._tensors.items()}
+        blobs = {name: Blob.of(array, self._forms[name][0], True) for name, array in self._arrays().items()}
         return Captured({"as_built": {"buffers": {}, "weights": {}}}, blobs, optimizers={"": self.optimizer_kind})
 
     def check(self, saved: Saved) -> list[Difference]:

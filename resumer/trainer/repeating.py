@@ -107,6 +107,11 @@ class Repeater:
                     f"{self._shortage()} once the update had begun, which cannot be undone\n"
                     "The last checkpoint is unchanged. Free some memory, or choose an optimizer with less state."
                 ) from error
+            if self._engine.step.lockstep.may_strand_others:
+                raise ResumerError(
+                    f"{self._shortage()}, which cannot be repeated, as the model calls collectives\n"
+                    f"The last checkpoint is unchanged. Go on with:  -o train.micro_batch_size={-(-self._size // 2)}"
+                ) from error
             if not isinstance(error, _OnAnotherRank):
                 self._ranks.interrupt(_OnAnotherRank())
         undo()
