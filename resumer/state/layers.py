@@ -131,8 +131,8 @@ class Layers:
         for _, layer in self.sublayers():
             is_paddles = any(kind.__module__.startswith("paddle.") for kind in type(layer).__mro__[:-2])
             if isinstance(layer, paddle.nn.Embedding) or not is_paddles:
-                for name, p in layer._parameters.items():
-                    if p is not None and p.stop_gradient and not is_statistic(name, p) and p._numel() <= _CODEBOOK:
+                for name, p in layer.named_parameters(include_sublayers=False):
+                    if p.stop_gradient and not is_statistic(name, p) and p._numel() <= _CODEBOOK:
                         yield p
 
     def freeze(self, parameters: Collection[paddle.Tensor]) -> None:
