@@ -67,6 +67,11 @@ def to_host(batch: Any) -> Any:
     return _leaves(batch, lambda leaf: leaf.numpy() if isinstance(leaf, paddle.Tensor) else leaf)
 
 
+def copied(batch: Any) -> Any:
+    """For a second use. A tensor may take a worker's array as its own memory, and the user may change it there."""
+    return _leaves(batch, lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+
+
 def _tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
         return leaf

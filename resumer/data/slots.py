@@ -16,13 +16,21 @@ from typing import Any
 
 import numpy as np
 
-COUNT = 8  # slots for each worker
+COUNT = 12  # slots for each worker
 _SPAN = 2**36  # from one slot to the next. The file is sparse, so only what is written takes memory
 _LEAST_BYTES = 2**16  # a smaller array is quicker through the pipe, and keeping it holds no slot
 
 
 class _Lease(np.ndarray):
     """A slot's bytes, as the base of one batch's arrays. The slot is not used again while this lives."""
+
+
+_leases: weakref.WeakValueDictionary[int, _Lease] = weakref.WeakValueDictionary()
+
+
+def count_lent() -> int:
+    """Over all workers, those that have ended too. Each lease keeps a file open, with all of its worker's slots."""
+    return len(_leases)
 
 
 def is_lent(array: np.ndarray) -> bool:
@@ -36,7 +44,7 @@ class Slots:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._maps: dict[int, mmap.mmap] = {}
-        self._leases: dict[int, weakref.ref[_Lease]] = {}
+        self._leases: weakref.WeakValueDictionary[int, _Lease] = weakref.WeakValueDictionary()
 
     @classmethod
     def create(cls) -> "Slots | None":
@@ -59,11 +67,11 @@ class Slots:
 
     def lent(self) -> set[int]:
         """The slots of which an array or a tensor is still alive."""
-        return {slot for slot, lease in self._leases.items() if lease() is not None}
+        return set(self._leases)
 
     def lend(self, slot: int, size: int) -> np.ndarray:
         lease = _Lease(size, np.uint8, self.mapped(slot, size))
-        self._leases[slot] = weakref.ref(lease)
+        self._leases[slot] = _leases[id(lease)] = lease
         return lease
 
 

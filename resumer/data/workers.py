@@ -132,7 +132,7 @@ class _Worker:
 
     def result(self) -> Any:
         packed = self._talk(self._connection.recv_bytes)
-        is_short = len(self._lent()) >= slots.COUNT - _AHEAD - 1  # the user keeps batches, and tasks need slots too
+        is_short = slots.count_lent() >= slots.COUNT - _AHEAD - 1  # the user keeps batches, and tasks need slots too
         value, trace = slots.Unpacker(packed, self._slots, self._asked.popleft(), copy=is_short).load()
         if trace is not None:
             raise value from WorkerTraceback("\n" + trace)

@@ -8,6 +8,7 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from resumer.config.edits import Edit
+from resumer.data import collation
 from resumer.data.batches import Batch
 from resumer.distributed.group import Ranks
 from resumer.state.layers import Layers
@@ -41,7 +42,7 @@ class Lockstep(Part):
         if not is_needed:
             return batch._replace(pieces=own)
         if len(own) < max(self._ranks.exchange(len(own))):
-            own.append(batch.pieces[-1]._replace(size=0))
+            own.append(batch.pieces[-1]._replace(data=collation.copied(batch.pieces[-1].data), size=0))
         return batch._replace(pieces=own, leaves_ranks_idle=False)
 
     def reason_to_stop(self, own: str | None) -> str | None:

@@ -12,10 +12,12 @@ import pytest
 from paddle import io
 
 import resumer
-from resumer.data import slots
+from resumer.data import collation, slots
 from resumer.data.batches import Loader
 from resumer.data.feed import Feed
 from resumer.data.recipe import Recipe
+from resumer.distributed.lockstep import Lockstep
+from resumer.state.layers import Layers
 from tests import processes, toy
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files in memory with no name")
@@ -92,6 +94,28 @@ def test_a_few_slots_serve_all_batches_and_nothing_is_left_open():
     assert slots.is_lent(feed.take().pieces[0].data["picture"])
     feed.close()
     assert psutil.Process().num_fds() <= descriptors
+
+
+@on_linux
+def test_batches_kept_over_many_epochs_hold_only_a_few_files():
+    descriptors = psutil.Process().num_fds()
+    kept = batches("run", Pictures(2), 30, keep=lambda batch: batch["more"][2], workers=1)
+    assert psutil.Process().num_fds() <= descriptors + slots.COUNT
+    assert [sorted(tensor[:, -1].tolist()) for tensor in kept] == [[0, 1]] * 30
+
+
+def test_a_micro_batch_that_is_repeated_for_an_idle_rank_is_as_it_was_loaded():
+    class Ranks:
+        size = 2
+
+        def exchange(self, count):
+            return [count + 1, count]
+
+    feed = Feed(Loader(Recipe(Pictures(), 2, workers=1), "", 0), print)
+    own, repeated = Lockstep(Ranks(), Layers({}, {})).for_training(feed.take()).pieces
+    feed.close()
+    collation.to_device(own.data)["picture"].zero_()
+    assert collation.to_device(repeated.data)["picture"].any()
 
 
 def test_without_shared_memory_batches_come_through_the_pipe(monkeypatch):
