@@ -10,6 +10,7 @@ from pathlib import Path
 
 from resumer.errors import CheckpointError, StorageError
 from resumer.importing.foreign import ForeignCheckpoint
+from resumer.importing.formats import pytorch
 from resumer.importing.formats.fluid import read_fluid, read_program, read_records
 from resumer.importing.formats.npz import read_npz
 from resumer.importing.formats.pdparams import read_pickles
@@ -31,6 +32,7 @@ class Kind(Enum):
     PROGRAM = auto()
     BUNDLE = auto()
     BUNDLE_POINTER = auto()
+    PYTORCH = auto()
 
 
 _SIGNATURES = {
@@ -155,6 +157,8 @@ def _readers(files: Files) -> Readers:
         for found in read_fluid(records, programs):
             name = found.path / next(iter(found.tensors)) if found.path.is_dir() else found.path
             readers[name] = partial(replace, found)
+    if not readers and (unread := _of_kind(files, Kind.PYTORCH)):
+        raise pytorch.refusal(unread[0])
     return readers
 
 
@@ -183,6 +187,8 @@ def recognise(file: Path) -> Kind | None:
         return Kind.BUNDLE  # its data files are raw numbers, and may begin like anything
     with file.open("rb") as stream:
         head = stream.read(32)
+    if pytorch.is_pytorchs(file, head):
+        return Kind.PYTORCH
     by_content = (kind for kind, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL))
     by_name = (kind for kind, pattern in _USUAL_NAMES.items() if re.fullmatch(pattern, file.name))
     return next(by_content, None) or next(by_name, None)

@@ -1,8 +1,10 @@
 """Files as model hubs have them: in PyTorch's layout, under its names, and in shards."""
 
 import json
+import pickle
 import tempfile
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -153,6 +155,19 @@ def test_shards_are_read_through_their_index(name):
     assert transposed(saved, start(block(query=(8, 8), up=(8, 16)), f"hub/{name}")) == {"query.weight", "up.weight"}
     np.testing.assert_equal(resumer.read_checkpoint(f"hub/{name}").tensors, saved)
     assert "in 2 shards" in run("inspect", f"hub/{name}")
+
+
+def test_files_of_torch_save_are_passed_over_beside_safetensors_and_else_refused_by_name():
+    saved = drawn(a=1, b=1)
+    sharded(saved, 2)
+    Path("hub/pytorch_model.bin").write_bytes(pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2))
+    with zipfile.ZipFile("hub/training_args.bin", "w") as archive:
+        archive.writestr("training_args/data.pkl", pickle.dumps({}))
+    np.testing.assert_equal(resumer.read_checkpoint("hub").tensors, saved)
+    for file in Path("hub").glob("*safetensors*"):
+        file.unlink()
+    for path in ("hub", "hub/pytorch_model.bin", "hub/training_args.bin"):
+        assert "was written by torch.save" in refusal(resumer.read_checkpoint, path)
 
 
 def test_only_a_few_tensors_are_in_memory_at_a_time():
