@@ -30,7 +30,7 @@ def command(run: Path, at: str | None, config: str | None, overrides: tuple[str,
     """
     run = run.expanduser().absolute()
     checkpoint = contents.located(run, at)
-    settings = _in_the_same_batches(rebuilding.config_of(checkpoint, config, overrides), checkpoint.processes)
+    settings = _in_the_same_batches(rebuilding.config_of(checkpoint, config, overrides), checkpoint)
     with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the answer
         trainer = loading.trainer_class(settings)(settings)
         from resumer.trainer.exporting import loaded
@@ -43,11 +43,14 @@ def command(run: Path, at: str | None, config: str | None, overrides: tuple[str,
         layout.echo_lines(_lines(checkpoint, settings, metrics))
 
 
-def _in_the_same_batches(config: Config, processes: int) -> Config:
-    """Several processes validate in batches of one's share. Other batches would round differently."""
-    if processes == 1 or config.validate.batch_size or config.train.micro_batch_size:
+def _in_the_same_batches(config: Config, checkpoint: StoredCheckpoint) -> Config:
+    """A run validates in batches of one process's share, or of what its memory took. Others would round differently."""
+    if config.validate.batch_size or config.train.micro_batch_size not in (None, "auto"):
         return config
-    return load_config(config, [f"validate.batch_size={-(-config.train.batch_size // processes)}"])
+    size = checkpoint.values().get("micro_batch_size")
+    if not size and checkpoint.processes > 1:
+        size = -(-config.train.batch_size // checkpoint.processes)
+    return load_config(config, [f"validate.batch_size={size}"]) if size else config
 
 
 def _lines(checkpoint: StoredCheckpoint, config: Config, metrics: Mapping[str, float]) -> list[str]:
@@ -59,6 +62,6 @@ def _lines(checkpoint: StoredCheckpoint, config: Config, metrics: Mapping[str, f
             return ""
         return "as the run logged" if logged[name] == metrics[name] else f"the run logged {logged[name]!r}"
 
-    what = "the moving average" if config.train.ema else "the weights"
+    what = "the moving average" if config.train.ema and rebuilding.has_average(checkpoint) else "the weights"
     rows = [(name, repr(value), remark(name)) for name, value in metrics.items()]
     return [f"{layout.short_path(checkpoint.path)}: {what} of step {checkpoint.step}", *layout.columns(rows)]

@@ -34,8 +34,7 @@ def config_of(checkpoint: StoredCheckpoint, file: str | None, overrides: Sequenc
     """
     folder = checkpoint.path.absolute().parent.parent
     folder = folder.parent if folder.name == "set-aside" else folder
-    has_average = any(name.startswith("ema/") for name in checkpoint.index)
-    overrides = [f"train.ema={'{}' if has_average else 'null'}", *overrides]
+    overrides = [f"train.ema={'{}' if has_average(checkpoint) else 'null'}", *overrides]
     overrides.append(f"run_dir={json.dumps(str(folder), ensure_ascii=False)}")
     if file:
         return loading.checked_config(file, overrides)
@@ -46,6 +45,10 @@ def config_of(checkpoint: StoredCheckpoint, file: str | None, overrides: Sequenc
             f"using the settings of step {checkpoint.step}; edited since: {'; '.join(map(str, edits))}", err=True
         )
     return load_config(earlier, overrides)
+
+
+def has_average(checkpoint: StoredCheckpoint) -> bool:
+    return any(name.startswith("ema/") for name in checkpoint.index)
 
 
 def _latest_config(folder: Path, advice: str) -> Config:

@@ -1,6 +1,7 @@
 """Saves a model with `paddle.jit.save`, and proves with `paddle.inference` that the files answer as it does."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,7 +70,9 @@ def save(model: paddle.nn.Layer, call: Call, real: Call | None, prefix: Path, wa
 
 def _convert(served: _Served, specs: Sequence[InputSpec], prefix: Path) -> None:
     try:
-        paddle.jit.save(served, str(prefix), input_spec=[specs])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Tensor do not have 'place'")  # Paddle's ones_like sets it off
+            paddle.jit.save(served, str(prefix), input_spec=[specs])
     except RuntimeError as error:
         if "RuntimeError: super(): " not in str(error):
             raise

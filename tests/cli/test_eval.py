@@ -74,6 +74,26 @@ def test_overrides_choose_other_data_or_the_plain_weights():
     assert "the run logged" in run("eval", "run", "-o", "params.samples=7")
 
 
+def test_an_average_that_the_run_never_kept_is_not_claimed():
+    train()
+    assert "the weights of step 18" in run("eval", "run", "-o", "train.ema={}")
+
+
+class Cramped(Talking):
+    def train_step(self, batch):
+        if len(batch[0]) > 2:
+            raise MemoryError
+        return super().train_step(batch)
+
+    def val_step(self, batch):
+        return {"loss": len(batch[0])}
+
+
+def test_the_batches_are_as_small_as_the_runs_memory_made_them():
+    toy.train("run", f"trainer={__file__}:Cramped", "train.micro_batch_size=auto", kind=Cramped)
+    assert scores("run") == logged()[18] == {"loss": 2}
+
+
 def test_a_checkpoint_that_was_set_aside_or_copied_is_evaluated():
     train()
     expected = logged()[18]
