@@ -32,6 +32,7 @@ from paddle import nn
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import resumer
+from resumer.checkpoint.sharing import Sharing
 from resumer.checkpoint.writing import Staging
 from resumer.cli.rewind import command as rewind_command
 from resumer.engine.restore import Restorer
@@ -43,6 +44,7 @@ from resumer.trainer import validation
 PHASES: dict[str, tuple[Any, str, float]] = {
     "resume": (Restorer, "restore", 0.01),
     "validation": (validation.Validation, "run", 0.01),
+    "share": (Sharing, "share", 0.005),
     "save": (Staging, "write_part", 0.015),
     "commit": (Staging, "commit", 0.004),
     "prune": (retention, "prune", 0.002),
@@ -67,7 +69,8 @@ class Images(paddle.io.Dataset):
 
 class Job(resumer.Trainer):
     def build_model(self) -> nn.Layer:
-        head = [nn.Flatten(), nn.Dropout(0.2), nn.Linear(4 * 64, 256), nn.ReLU(), nn.Linear(256, 2)]
+        frozen = nn.Linear(256, 256, paddle.ParamAttr(trainable=False))
+        head = [nn.Flatten(), nn.Dropout(0.2), nn.Linear(4 * 64, 256), nn.ReLU(), frozen, nn.Linear(256, 2)]
         return nn.Sequential(nn.Conv2D(1, 4, 3, padding=1), nn.BatchNorm2D(4), nn.ReLU(), *head)
 
     def train_data(self) -> Images:
@@ -86,7 +89,7 @@ def train(run_dir: Path, workers: int = 0, background: bool = True) -> None:
         "train": {"epochs": 6, "batch_size": 16, "micro_batch_size": 8, "workers": workers, "ema": {}},
         "optimizer": {"name": "AdamW"},
         "scheduler": {"name": "CosineAnnealingDecay", "warmup": 7},
-        "checkpoint": {"every": 3, "keep_last": 2, "keep_every": 12, "background": background},
+        "checkpoint": {"every": 3, "keep_last": 2, "keep_every": 12, "background": background, "share_frozen": True},
         "log": {"every": 2},
     }
     with redirect_stdout(io.StringIO()):
