@@ -11,6 +11,7 @@ from resumer.checkpoint import disk, shared, threads
 from resumer.checkpoint.manifest import DamageError, FileEntry, Manifest, SharedEntry, section_and_rank
 from resumer.checkpoint.stored import verify_file
 from resumer.checkpoint.tensor_file import Blob, TensorFile, is_finite
+from resumer.errors import StorageError
 
 _LEAST_BYTES = 2**14
 _LEAST_PART = 1 / 8  # of what a save would write otherwise
@@ -88,7 +89,7 @@ class Sharing:
                 verify_file(path, entry)
                 disk.sync(path)  # its writer may have been killed before it did this
                 self._checked[path] = stamp
-        except (FileNotFoundError, DamageError):
+        except (OSError, DamageError, StorageError):
             return False
         return True
 

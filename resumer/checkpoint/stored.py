@@ -18,6 +18,7 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint import shared, threads
 from resumer.checkpoint.disk import reporting
 from resumer.checkpoint.manifest import DamageError, FileEntry, Manifest, TensorEntry, file_name, section_and_rank
+from resumer.errors import StorageError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -159,12 +160,18 @@ def verify_file(path: Path, expected: FileEntry, read: Iterable[tuple[int, memor
 
 
 def intact_copy(folder: Path, key: str, expected: FileEntry) -> str:
-    """The name of the first copy of a shared file that passes its checksum. Raises DamageError if neither does."""
+    """The name of the first copy of a shared file that passes its checksum. Raises as `verify` does."""
+    unreadable = None
     for name in shared.copies(key):
-        with suppress(DamageError):
-            verify_file(folder / name, expected)
-            return name
-    raise DamageError(f"the shared file {folder / shared.copies(key)[0]} and its spare are both missing or damaged")
+        try:
+            with suppress(DamageError):
+                verify_file(folder / name, expected)
+                return name
+        except StorageError as error:  # such as a bad sector, which the other copy does not have
+            unreadable = error
+    raise unreadable or DamageError(
+        f"the shared file {folder / shared.copies(key)[0]} and its spare are both missing or damaged"
+    )
 
 
 @contextmanager

@@ -178,7 +178,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._abandoned = threading.Event()
         self._attempts = 0
-        self._is_from_copy = False  # the latest save
+        self._is_from_copy, self._was_finite = False, True  # the latest save
         self._failure: tuple[int, BaseException] | None = None
         self._retry_at: float | None = None
         self._on_commit = on_commit
@@ -258,8 +258,9 @@ class Writer:
     def _committed(self, manifest: Manifest) -> None:
         step = manifest.progress.step
         self._console.note(f"saved step {step} ({disk.size_text(manifest.size)})")
-        if not manifest.finite:
+        if self._was_finite and not manifest.finite:  # once, as saves may come every second
             self._console.warn(f"step {step} holds values that are not finite; all finite checkpoints are kept")
+        self._was_finite = manifest.finite
         self._prune(manifest)
         self._on_commit(manifest)
 

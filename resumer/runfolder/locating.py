@@ -9,7 +9,7 @@ from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint import shared
 from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint, verify_file
-from resumer.errors import CheckpointError
+from resumer.errors import CheckpointError, StorageError
 from resumer.runfolder.folder import RunFolder, step_of
 from resumer.runfolder.search import open_verified
 
@@ -155,7 +155,7 @@ def damaged_copies(findings: Iterable[Finding]) -> dict[Path, str]:
     for path, entry in entries.items():
         try:
             verify_file(path, entry)
-        except DamageError as damage:
+        except (DamageError, StorageError) as damage:
             damaged[path] = str(damage)
     return damaged
 

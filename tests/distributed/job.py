@@ -7,14 +7,17 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import paddle
 import paddle.nn.functional as F
 
 import resumer
+from resumer.engine import pace
 from tests import toy
 from tests.optim.test_everything_resumes import Tangled
 from tests.optim.test_options import Rivals
+from tests.runfolder.test_sharing import Tuned
 from tests.test_trainer import Ranked
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
@@ -43,6 +46,17 @@ class Branching(Ranked):
 class Poisoned(Branching):
     def train_step(self, batch):
         return super().train_step(batch) + (math.nan if (RANK, self.global_step) == (1, 6) else 0)
+
+
+class Hasty(Tuned):
+    """Only the chief's clock says that a save is due, at every boundary."""
+
+    def on_start(self):
+        self._pace = patch.multiple(pace, SHORTEST=1e9 * RANK, SHARE=1e9)
+        self._pace.start()
+
+    def on_end(self):
+        self._pace.stop()
 
 
 class ShortRivals(Rivals):

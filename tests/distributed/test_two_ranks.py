@@ -19,6 +19,7 @@ from tests.toy import assert_same_run, rows, saved_steps
 pytestmark = pytest.mark.xdist_group("ranks")  # they share `folder`
 
 SHARDED = ["train.shard_optimizer=true", "train.clip_grad_norm=0.5"]
+HASTY = ["checkpoint={every: auto, share_frozen: true, background: false, keep_last: null}"]
 ORPHANS = []
 PORTABLE = ["model.norm=false", "train.micro_batch_size=2"]
 
@@ -62,6 +63,8 @@ def folder(tmp_path_factory):
         *({"run_dir": "rivals-stopped", "kind": "ShortRivals", "fate": fate} for fate in ([5, "stop"], None)),
         {"run_dir": "own", "kind": "own_loop"},
         *({"run_dir": "own-stopped", "kind": "own_loop", "fate": fate} for fate in (5, None)),
+        {"run_dir": "tuned", "kind": "Tuned"},
+        *({"run_dir": "hasty", "kind": "Hasty", "overrides": HASTY, "fate": fate} for fate in ([5, "stop"], None)),
         {"run_dir": "sharded", "overrides": SHARDED},
         {"run_dir": "portable-sharded", "overrides": PORTABLE + SHARDED},
         elastic | {"fate": [4, "stop"]},
@@ -141,3 +144,9 @@ def test_two_processes_then_one_then_two_see_the_same_samples(folder):
 def test_no_rank_outlives_a_killed_launcher(folder):
     assert len(ORPHANS) >= 2
     processes.wait_for(lambda: not any(map(processes.is_alive, ORPHANS)))
+
+
+def test_ranks_follow_the_chiefs_pace_and_share_frozen_tensors(folder):
+    assert_same_run(folder / "hasty", folder / "tuned")
+    assert saved_steps(folder / "hasty") == list(range(1, 19))
+    assert len(list((folder / "hasty/checkpoints/shared").iterdir())) == 2

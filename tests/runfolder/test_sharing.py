@@ -87,8 +87,14 @@ def test_one_changed_value_of_a_frozen_tensor_is_saved(change):
         assert toy.tensor_bytes(f"run/{name}") == toy.tensor_bytes(f"plain/{name}")
 
 
+def make_unreadable(path):
+    """Opening it then fails with an error that says nothing about its bytes."""
+    path.unlink()
+    path.symlink_to(path.name)
+
+
 @pytest.mark.parametrize("copy", [0, 1])
-@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink])
+@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, make_unreadable])
 def test_a_damaged_copy_costs_no_checkpoint_and_is_reported_and_repaired(plain, copy, damage, capsys):
     train("run", stop_at=9)
     path = shared("run")[copy]
@@ -119,6 +125,21 @@ def test_a_checkpoint_copied_without_its_shared_files_says_what_it_lacks():
         resumer.read_checkpoint("copy/step-00000003")
     shutil.copytree("run/checkpoints/shared", "copy/shared")
     assert toy.tensor_bytes("copy/step-00000003") == toy.tensor_bytes("run")
+
+
+def test_export_inspect_and_diff_see_the_shared_tensors(plain):
+    def output(*args):
+        done = CliRunner().invoke(resumer_command, list(map(str, args)))
+        assert done.exit_code == 0, done.output
+        return done.output
+
+    train("run")
+    assert shared("run")
+    for name, run_dir in [("ours", "run"), ("plain", plain)]:
+        output("export", run_dir, "--format", "safetensors", "--out", f"{name}.safetensors")
+    assert toy.tensor_bytes("ours.safetensors") == toy.tensor_bytes("plain.safetensors")
+    assert "1.weight" in output("inspect", "run")
+    output("diff", "run", plain)
 
 
 def test_retention_deletes_a_shared_file_with_the_last_checkpoint_that_names_it():
