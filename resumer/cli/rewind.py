@@ -63,6 +63,7 @@ def _update_visualdl(folder: RunFolder) -> None:
 
         with disk.reporting(f"write to {folder.shown}"):
             visualdl.follow_rewind(folder.path)
+        click.echo("If VisualDL is running, restart it: it keeps the points that it has read.")
 
 
 def _rewind(folder: RunFolder, target: StoredCheckpoint | None, remote: MirrorRewind | None) -> None:

@@ -36,7 +36,7 @@ def test_each_step_shows_once_after_a_kill_and_after_a_rewind(undisturbed):
     toy.train("run", ON)
     for split in ("train", "validation"):
         assert curve(split) == logged(split, undisturbed)
-    seeing.run("rewind", "run", "--to", 12)
+    assert "If VisualDL is running, restart it" in seeing.run("rewind", "run", "--to", 12)
     assert curve() == logged(run_dir=undisturbed)[:12]
     toy.train("run", ON, "optimizer.learning_rate=0.1")
     assert curve() == logged() != logged(run_dir=undisturbed)
