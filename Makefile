@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= .venv-torch/bin/python
 
-.PHONY: demo test test-2.6 lint benchmark campaign
+.PHONY: demo test test-2.6 test-published lint benchmark campaign
 
 demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# Downloads a model of 91 MB, and takes about six minutes.
+test-published: .venv/.dev
+	$(BIN)/pytest -m download
 
 # The core's tests on Paddle 2.6, without those of what it lacks.
 CORE := $(addprefix tests/,test_trainer.py checkpoint config data distributed engine importing optim promises) \

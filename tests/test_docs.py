@@ -56,7 +56,9 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace(".", "").replace("'", "") for heading in headings
+            ]
 
 
 def test_the_reference_and_the_json_schema_are_those_of_the_code():
