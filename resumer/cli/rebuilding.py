@@ -39,7 +39,8 @@ def config_of(checkpoint: StoredCheckpoint, file: str | None, overrides: Sequenc
     if file:
         return loading.checked_config(file, overrides)
     latest = _latest_config(folder, advice)
-    earlier = load_config(recording.as_it_was(latest, checkpoint.manifest.settings))
+    settings = recording.scored_with(checkpoint.manifest.settings, checkpoint.values())
+    earlier = load_config(recording.as_it_was(latest, settings))
     if edits := edits_between(recording.flat_settings(earlier), recording.flat_settings(latest)):
         click.echo(
             f"using the settings of step {checkpoint.step}; edited since: {'; '.join(map(str, edits))}", err=True

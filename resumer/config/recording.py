@@ -96,6 +96,11 @@ def with_unrecorded(settings: Mapping[str, Any], copied: Mapping[str, Any]) -> d
     return {**settings, **{key: v for key, v in copied.items() if key.partition(".")[0] in ("trainer", "init")}}
 
 
+def scored_with(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings, without an edit that came after its validation. `values` are those of its state.json."""
+    return {**settings, **json.loads(values.get("scored_with", "{}"))}
+
+
 def as_it_was(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A run's latest config as plain data, with the model, the data and the batches of a checkpoint's `settings`."""
     data = config.model_dump(by_alias=True)

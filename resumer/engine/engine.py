@@ -30,6 +30,7 @@ from resumer.engine.observer import Observer, RunView
 from resumer.engine.restore import Restored, Restorer, RunLength, rate_lines
 from resumer.engine.rules import VALIDATION, Task
 from resumer.engine.saver import Saver, Writer
+from resumer.engine.scored_with import ScoredWith
 from resumer.engine.step import Outcome, Step
 from resumer.engine.stops import Stops, outranking
 from resumer.errors import CheckpointError, ConfigError, ResumerError
@@ -114,6 +115,7 @@ class Engine:
             self.average,
             self.step.parts,
             self.logbook,
+            ScoredWith(config, lambda: self._progress.step) if planner else None,
             self.feeds,
             RunLength(config, self.feeds, self.schedules) if planner else None,
             self.schedules,

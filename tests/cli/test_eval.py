@@ -58,6 +58,20 @@ def test_a_checkpoint_from_before_an_edit_gets_the_settings_of_its_time():
     assert scores("run") == logged()[max(logged())]
 
 
+def test_the_checkpoint_at_which_edits_took_effect_repeats_its_score():
+    train()
+    train("params.scale=2")  # it has finished, so this only saves the step again
+    train("params={scale: 3, samples: 13}", "train.epochs=4", "seed=5")
+    assert {step: scores("run", "--at", step) for step in logged()} == logged()
+    assert "params.scale: null → 3" in run("eval", "run", "--at", 18)
+
+
+def test_a_checkpoint_whose_layer_an_edit_replaced_is_evaluated_with_the_new_one():
+    train()
+    train("model.classes=5", "resume.reinit=[head.*]", "train.epochs=4")
+    assert scores("run", "--at", 18) != logged()[18]
+
+
 def test_settings_are_put_back_whatever_their_keys():
     then = toy.config("run", "params={a.b: 1, ids: {1: x}, mode: plain, deep: {er: 1}}")
     now = toy.config("run", "params={a.b: 2, ids: {1: y, 2: z}, mode: {kind: new}, deep: 3}", "train.amp={}")
