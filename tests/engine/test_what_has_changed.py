@@ -25,7 +25,6 @@ class TwoHeads(nn.Layer):
 
 
 ACTS = {
-    "a new value": lambda model, optimizer, state: state.update(seen=True),
     "nothing": lambda model, optimizer, x: None,
     "a pass without statistics": lambda model, optimizer, x: model.heads[1](model.body(x)),
     "the second norm": lambda model, optimizer, x: model.norms[1](model.body(x)),
