@@ -58,7 +58,7 @@ def saving(scratch: str, starts: int) -> dict[str, list[float]]:
     for _ in range(starts):
         with resumer.Supervisor(folder / "run", model=model, optimizer=optimizer, checkpoint=KEEP_ALL) as sv:
             sv.should_stop()
-            trained_at = time.monotonic() + 3  # a first save follows some training
+            trained_at = time.monotonic() + 5  # a first save follows some training
             while time.monotonic() < trained_at:
                 model(paddle.ones([1, WIDTH]))
             for name in ("first", "due", "due"):

@@ -3,8 +3,10 @@
 from itertools import pairwise
 
 import pytest
+from click.testing import CliRunner
 
 import resumer
+from resumer.cli import resumer_command
 from resumer.engine import pace
 from resumer.engine.pace import Effort, Pace
 from tests import toy
@@ -78,3 +80,9 @@ def test_it_changes_no_result_and_does_not_flood_the_mirror(undisturbed, monkeyp
 def test_a_misspelt_interval_is_told_of_auto():
     with pytest.raises(resumer.ConfigError, match="or write auto"):
         toy.config("run", "checkpoint.every=automatic")
+
+
+def test_a_new_project_saves_automatically_and_shares_frozen_tensors():
+    assert CliRunner().invoke(resumer_command, ["new", "mine"]).exit_code == 0
+    settings = resumer.load_config("mine/config.yaml").checkpoint
+    assert (settings.every, settings.share_frozen) == ("auto", True)
