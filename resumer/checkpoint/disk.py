@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +14,11 @@ from resumer.errors import StorageError
 
 # A virus scanner or an SMB client holds a fresh file for a moment, and renames and deletes fail meanwhile.
 _PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
-_LASTING = (errno.ENOENT, errno.ENOSPC, errno.EROFS, errno.EXDEV)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+# To another disk, or on a mount that renames no folders. gcsfuse says EMFILE of one that is over its limit.
+NO_SUCH_RENAME = (errno.EXDEV, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMFILE)
+_LASTING = (errno.ENOENT, errno.EROFS, *_FULL, *NO_SUCH_RENAME)
+_NO_SUCH_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # on some network file systems
 
 
 @contextmanager
@@ -22,6 +28,10 @@ def reporting(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"cannot {action}: {error.strerror or error}") from error
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _FULL
 
 
 def _patiently(operation: Callable[[], None]) -> None:
@@ -42,12 +52,22 @@ def sync(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+        if error.errno not in _NO_SUCH_SYNC:
             raise
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the bytes in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # not every file system there has it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def make_folder(path: Path) -> None:
@@ -65,14 +85,26 @@ def rename(source: Path, target: Path) -> None:
         sync(folder)
 
 
-def remove(path: Path) -> None:
-    """Delete a file or a tree, if it is there."""
+def remove(path: Path, empty_first: bool = False) -> None:
+    """Delete a file or a tree, if it is there. A file that was emptied first takes no room in a drive's trash."""
+    if empty_first:
+        _empty(path)
 
     def attempt() -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
     _patiently(attempt)
+
+
+def _empty(path: Path) -> None:
+    with suppress(OSError):
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            for child in path.iterdir():
+                _empty(child)
+        elif stat.S_ISREG(status.st_mode) and status.st_nlink <= 1:  # else the bytes are another name's too
+            os.truncate(path, 0)
 
 
 def replace(path: Path, data: bytes) -> None:

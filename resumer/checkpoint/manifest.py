@@ -92,6 +92,11 @@ class Manifest:
     """The lowest whose readers understand all of this checkpoint."""
     run_id: str
     rewinds: int
+    generation: int = 0
+    """The number of the start that saved it. Two machines out of touch may count alike, so a start has an id too."""
+    start: str = ""
+    lineage: dict[str, int] = field(default_factory=dict)
+    """For each earlier start that led here, the step from which the next went on."""
     created: float
     progress: Progress
     settings: dict[str, Any]

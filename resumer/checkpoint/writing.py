@@ -1,10 +1,10 @@
-"""Writes a checkpoint beside its place, makes it durable, and commits it with one rename."""
+"""Writes a checkpoint beside its place and makes it durable, ready to be committed."""
 
 import errno
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,17 +32,19 @@ class Part:
 
 @dataclass(frozen=True)
 class Staging:
-    """A checkpoint in the making. Every rank writes its part; the chief waits for them all and commits."""
+    """A checkpoint in the making. Every rank writes its part; the chief waits for them all."""
 
     place: Path
     attempt: int
     abandoned: threading.Event
+    check_claim: Callable[[], None]
 
     @property
     def path(self) -> Path:
         return self.place.with_name(f".{self.place.name}.partial-{self.attempt}")
 
     def write_part(self, files: Mapping[str, TensorFile]) -> Part:
+        self.check_claim()
         disk.make_folder(self.place.parent)
         self.path.mkdir(exist_ok=True)
         entries, finite = {}, True
@@ -53,6 +55,7 @@ class Staging:
 
     def write_file(self, path: Path, file: TensorFile) -> tuple[FileEntry, bool]:
         """Durably. Gives its entry, and whether it is as finite as it must be."""
+        self.check_claim()
         checksum, finite = (self._stream if file.image is None else self._write_image)(path, file)
         disk.sync(path)
         return FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries)), finite
@@ -61,33 +64,32 @@ class Staging:
         """Tell the chief that this rank's files are durable."""
         disk.replace(self.path / f"part-{rank}", records.encode(part))
 
-    def give_up(self, rank: int) -> None:
-        """Free the room after a failure. Another rank leaves a note, or the chief would wait for it."""
+    def give_up(self, rank: int, error: BaseException) -> None:
+        """For a rank other than the chief: free the room, and leave a note, or the chief would wait."""
         with suppress(OSError):
-            if rank == 0:
-                return disk.remove(self.path)
             for file in [path for path in self.path.iterdir() if f".rank-{rank}." in path.name]:
                 disk.remove(file)
-            (self.path / f"failed-{rank}").touch()
-        return None
+            (self.path / f"{'full' if disk.is_full(error) else 'failed'}-{rank}").touch()
 
-    def commit(self, draft: Manifest, own: Part, processes: int) -> Manifest:
+    def complete(self, draft: Manifest, own: Part, processes: int) -> Manifest:
         parts = [own, *(self._await_part(rank) for rank in range(1, processes))]
         files = {name: entry for part in parts for name, entry in part.files.items()}
         manifest = replace(draft, files=files, finite=all(part.finite for part in parts))
         encoded = manifests.encode(manifest)
         if len(encoded) > manifests.MAX_BYTES:
             raise OSError(errno.EFBIG, f"its manifest would exceed {manifests.MAX_BYTES >> 20} MiB; save fewer tensors")
+        self.check_claim()
         (self.path / manifests.NAME).write_bytes(encoded)
         disk.sync(self.path / manifests.NAME)
         disk.sync(self.path)
         self._check_wanted()
-        install(self.path, self.place)
         return manifest
 
     def _await_part(self, rank: int) -> Part:
         note, deadline = self.path / f"part-{rank}", time.monotonic() + _PART_TIMEOUT
         while note.name not in (present := os.listdir(self.path)):  # a listing gets past NFS's cache of misses
+            if f"full-{rank}" in present:
+                raise OSError(errno.ENOSPC, f"rank {rank} found no room for its part")
             if f"failed-{rank}" in present or time.monotonic() > deadline:
                 raise OSError(errno.EIO, f"rank {rank} did not write its part")
             self._check_wanted()
@@ -142,18 +144,3 @@ def _contents(file: TensorFile) -> Iterator[tuple[np.ndarray, bool]]:
     for blob in map(file.blob, file.blobs):
         raw = blob.read()
         yield raw, not blob.must_be_finite or is_finite(raw, blob.dtype)
-
-
-def install(complete: Path, place: Path) -> None:
-    """Move a complete, durable folder into its place.
-
-    A step is saved twice when a resume does what a stop left owed. A folder cannot be renamed over another, so the
-    old one steps aside first, under a name that still counts as the checkpoint if a kill lands in between.
-    """
-    replaced = place.with_name(f".{place.name}.replaced")
-    if place.exists():
-        disk.remove(replaced)
-        disk.rename(place, replaced)
-    disk.rename(complete, place)
-    with suppress(OSError):
-        disk.remove(replaced)

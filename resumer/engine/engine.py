@@ -196,7 +196,6 @@ class Engine:
         choice = self.ranks.by_chief(lambda: self._mirroring.choose(search))
         self.resumed_from = checkpoint = choice.checkpoint
         restored = self._continue_from(choice)
-        self.had_finished = self._progress.finished and self.is_at_end
         for conflict in (*environment.conflicts(), *self.live.unrepeatable()):
             self.console.warn(conflict)
         if checkpoint is None:
@@ -229,7 +228,9 @@ class Engine:
         """Bring the objects, the run folder and the mirror to the chosen checkpoint, or to the run's beginning."""
         restored = self._restorer.restore(choice.checkpoint, choice.fresh) if choice.checkpoint else self._begin()
         self._progress = progress = restored.progress
-        self._journal.continue_from(choice, progress.step, self.live.least_bytes())
+        self.had_finished = progress.finished and self.is_at_end
+        edits_come_too_late = self.had_finished and restored.is_steered
+        self._journal.continue_from(choice, progress.step, self.live.least_bytes(), copy_config=not edits_come_too_late)
         self._mirroring.start_uploads()
         same_path = not restored.is_steered and self.config.guard.on_nan != "fail"
         known = progress.passed_over, self._journal.record.passed_over
@@ -258,6 +259,10 @@ class Engine:
     def _report(self, restored: Restored) -> None:
         """Show the changes everywhere, and keep the checkpoint from which an edit can be undone."""
         step = self._progress.step
+        if self.had_finished and restored.is_steered:
+            self._saver.is_off = True
+            self.console.warn(messages.nothing_trained(self.folder.shown, restored.edits))
+            return
         for warning in restored.warnings:
             self.console.warn(warning)
         if lines := [*(f"edited {edit}" for edit in restored.edits), *restored.lines]:

@@ -68,18 +68,24 @@ class Guard:
         if policy == "fail" or (policy == "skip" and update is None):
             ways = "skip, or rollback" if update is not None else "rollback (skip needs sv.minimize)"
             raise NotFiniteError(
-                f"{problem}\nThe last checkpoint is unchanged. "
-                f"Lower the rate, fix the data, or set guard.on_nan: {ways}."
+                f"{problem}\nNothing of that step was saved. Lower the rate, fix the data, or set guard.on_nan: {ways}."
             )
         streak = range(step - MAX_IN_A_ROW, step)
         if all(earlier in self._passes for earlier in streak):
             self._record([passed for passed in self._passes.values() if passed.step not in streak])
             raise NotFiniteError(f"{problem}, nor was it in the {MAX_IN_A_ROW} steps before; giving up")
         first_dropped = update if policy == "skip" and update else 0
-        self._record([*self._passes.values(), PassedOver(step, first_dropped, policy)])
+        self._add(PassedOver(step, first_dropped, policy))
         self.rollback_due = policy == "rollback"
         self._console.warn(f"{problem}; {'rolling back' if self.rollback_due else 'skipping its update'}")
         self._journal.note("passed-over", step, problem)
+
+    def _add(self, passed: PassedOver) -> None:
+        if passed.step in self._passes:
+            return self._record([*self.passes, passed])
+        self._passes[passed.step] = passed
+        self.passes += (passed,)
+        return self._journal.keep_passes(self.passes)
 
     def _record(self, passes: Sequence[PassedOver]) -> None:
         self.resume(passes)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -10,16 +9,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.checkpoint import disk
+from resumer.checkpoint import abilities, disk, lineage
 from resumer.checkpoint.progress import PassedOver
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config import recording
 from resumer.config.schema import Config
 from resumer.distributed.group import Ranks
-from resumer.errors import ConfigError, StorageError
+from resumer.errors import ConfigError, ResumerError, StorageError
 from resumer.metrics.console import Console
 from resumer.metrics.curves import Curves
-from resumer.runfolder import curve_files, history, lock, rewind, rows
+from resumer.runfolder import curve_files, history, lock, retention, rewind, rows
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.runfolder.search import Choice
 from resumer.wording import quoted
@@ -36,29 +35,33 @@ class Journal:
         self._started, self._next_beat = time.time(), 0.0
         self._is_open = False
         self.record = RunRecord(run_id="")
+        self.start = ""  # its id
+        self.lineage: dict[str, int] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the run folder, and note a crash of the last holder. For the chief alone."""
         folder = self._folder
-        with lock.holding(folder):
+        with lock.holding(folder, self._console.say):
             if last := lock.read_heartbeat(folder):
                 step = max(last.step, rows.last_step(folder.path))  # either may be a little behind
                 history.append(folder, "crashed", step, seconds=last.training_seconds, at=last.time)
             lock.clear_signs(folder)
             self.beat(0.0, 0, None, 0.0)
             try:
-                yield
+                with lock.pulsing(folder):
+                    yield
             finally:
                 if self._is_open:
-                    with suppress(OSError, StorageError):
+                    with suppress(OSError, ResumerError):
                         folder.clear_leftovers()
                 lock.clear_signs(folder)
 
-    def continue_from(self, choice: Choice, step: int, least_bytes: int) -> None:
+    def continue_from(self, choice: Choice, step: int, least_bytes: int, copy_config: bool) -> None:
         """Remove from the run what came after the chosen checkpoint. A start that is refused never gets here."""
 
-        def write() -> RunRecord:
+        def write() -> tuple[RunRecord, str]:
+            self._folder.claim.check()
             self._set_aside(choice, step)
             with disk.reporting(f"write to {self._folder.shown}"):
                 if not self._is_open:
@@ -66,10 +69,14 @@ class Journal:
                 at = choice.checkpoint
                 self._curves.open(at.manifest.curves if at else {}, at.step if at else -1)
             if not self._is_open:
+                if copy_config:
+                    self._copy_config()
                 self._note_start(step)
-            return rewind.record_of(self._folder)
+            return rewind.record_of(self._folder), self._folder.claim.token
 
-        self.record = self._ranks.by_chief(write)
+        self.record, self._folder.claim.token = self._ranks.by_chief(write)
+        self.start = self._folder.claim.token
+        self.lineage = lineage.after(choice.checkpoint.manifest) if choice.checkpoint else {}
         self._check_shared()
 
     def _set_aside(self, choice: Choice, step: int) -> None:
@@ -81,7 +88,7 @@ class Journal:
         folder.write_record(replace(rewind.record_of(folder), passed_over=passed_over))
         for rejection in choice.rejected:
             lines = [*rejection.lines(), f"It is now in {folder.show(aside)}."]
-            if rejection.verdict != "damaged":
+            if rejection.verdict not in ("damaged", "foreign"):
                 path = quoted(folder.show(aside / checkpoint_name(rejection.step)))
                 lines.append(f"Bring it back:  resumer rewind {quoted(folder.shown)} --to {path}")
             self._console.warn("\n".join(lines))
@@ -90,15 +97,20 @@ class Journal:
     def _prepare(self, checkpoint: StoredCheckpoint | None, least_bytes: int) -> None:
         folder = self._folder
         if checkpoint is None:
-            self._check_room(least_bytes)
-            if folder.record() is None and curve_files.names(folder.path):  # of some other program
-                rewind.rewind(folder, None, "found-here")
-        if folder.record() is None:
-            folder.write_record(rewind.record_of(folder))
+            self._check_link()
+        self._check_room(checkpoint, least_bytes)
+        if checkpoint is None and folder.record() is None and curve_files.names(folder.path):  # of some other program
+            rewind.rewind(folder, None, "found-here")
+        record = rewind.record_of(folder)
+        generation = max(record.generation, checkpoint.manifest.generation if checkpoint else 0) + 1
+        try:
+            folder.write_record(replace(record, generation=generation))
+        except OSError as error:
+            if not (disk.is_full(error) and folder.record() and record.generation):  # a save may yet make room
+                raise
         self._console.open_log(folder.path / "train.log")
 
     def _note_start(self, step: int) -> None:
-        self._copy_config()
         self._remove_launcher_dumps()
         host, size = socket.gethostname(), self._ranks.size
         history.append(self._folder, "start", step, f"{host}, {size} processes" if size > 1 else host, at=self._started)
@@ -130,11 +142,29 @@ class Journal:
                 path.unlink(missing_ok=True)
                 self._console.note(f"removed {self._folder.show(path)}, which held the environment")
 
-    def _check_room(self, needed: int) -> None:
-        if (free := shutil.disk_usage(self._folder.path).free) < needed:
+    def _check_link(self) -> None:
+        """The mount point of a disk that is not mounted looks like a folder without checkpoints."""
+        folder = self._folder
+        if folder.checkpoints.is_symlink() and folder.record() and (step := history.saved_step(history.read(folder))):
             raise StorageError(
-                f"too little space in {self._folder.shown}: a checkpoint needs about {disk.size_text(needed)}, "
-                f"and {disk.size_text(free)} is free.\nFree some, or choose another run_dir."
+                f"the run had reached step {step}, but {folder.show(folder.checkpoints)} is a link to "
+                f"{os.readlink(folder.checkpoints)}, which holds no checkpoint; nothing was changed\n"
+                "Mount that disk, and run the same command again.\n"
+                f"Start over:     delete {folder.show(folder.path / 'run.json')}"
+            )
+
+    def _check_room(self, checkpoint: StoredCheckpoint | None, least_bytes: int) -> None:
+        """Refuse to train if the next checkpoint does not fit, and no older one can make way."""
+        folder, needed = self._folder, checkpoint.manifest.size if checkpoint else least_bytes
+        if checkpoint:
+            progress, rules = checkpoint.manifest.progress, retention.Rules.of(self._config.checkpoint)
+            if progress.finished or retention.Retention(folder, rules).spare_step(progress) is not None:
+                return
+        reserve = not folder.mover.abilities.may_have_trash  # a synced drive or a bucket would upload the trial
+        if lack := abilities.lack_of_room(folder.checkpoints_disk, needed, reserve):
+            raise StorageError(
+                f"too little space in {folder.shown}: a checkpoint needs about {disk.size_text(needed)}, "
+                f"and {lack}.\nFree some, or choose another run_dir."
             )
 
     def beat_due(self, seconds: float) -> bool:
@@ -151,7 +181,11 @@ class Journal:
 
     def keep_passes(self, passes: Sequence[PassedOver]) -> None:
         """Written at once: if the fault does not come again, a resume would otherwise take another path."""
+        is_one_more = bool(passes) and tuple(passes[:-1]) == self.record.passed_over
         self.record = replace(self.record, passed_over=tuple(passes))
         if self._ranks.is_chief:
-            with suppress(OSError):  # the next checkpoint holds it too
-                self._folder.write_record(self.record)
+            with suppress(OSError, ResumerError):  # the next checkpoint holds it too
+                if is_one_more:
+                    self._folder.add_pass(passes[-1])
+                else:
+                    self._folder.write_record(self.record)

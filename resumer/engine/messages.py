@@ -1,10 +1,16 @@
 """What the Engine says as a start begins and ends."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 
 from resumer.checkpoint.progress import Progress
+from resumer.config.edits import Edit
 from resumer.config.recording import redacted
+from resumer.errors import StorageError
+from resumer.runfolder.folder import RunFolder
 from resumer.state.live import LiveObjects
+from resumer.wording import listing, quoted
 
 _SUMMARY_LINES = 300
 
@@ -30,6 +36,26 @@ def finished(folder: str, progress: Progress, patience: int | None, already: boo
     if best := progress.scores.best:
         text += f"; best {progress.scores.monitor} {best.value:.4g} at step {best.step}"
     return text
+
+
+def what_is_saved(folder: RunFolder) -> str:
+    with suppress(StorageError):
+        if steps := folder.steps():
+            return f"Earlier checkpoints are intact, up to step {max(steps)}."
+    return f"{folder.shown} has no checkpoint."
+
+
+def rescued(step: int, folder: str, has_mirror: bool) -> str:
+    overrides = quoted(f"run_dir={folder}") + (" checkpoint.mirror=null" if has_mirror else "")
+    return f"Step {step} is saved in {folder}.\nContinue it:    -o {overrides}"
+
+
+def nothing_trained(folder: str, edits: Sequence[Edit]) -> str:
+    return (
+        f"nothing was trained with {listing(str(edit) for edit in edits if edit.steers_training)}, "
+        f"since {folder} had already finished. It still holds the earlier settings and their model.\n"
+        "Start a new run:  -o run_dir=<another folder>"
+    )
 
 
 def cause(error: BaseException) -> str:

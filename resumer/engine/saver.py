@@ -19,17 +19,20 @@ from resumer.checkpoint.writing import Staging
 from resumer.config.recording import flat_settings
 from resumer.config.schema import CheckpointSettings, Config
 from resumer.distributed.group import Ranks
-from resumer.engine import environment
+from resumer.engine import environment, messages
 from resumer.engine.journal import Journal
 from resumer.engine.pace import Effort, Pace
 from resumer.errors import StorageError
 from resumer.metrics.console import Console
 from resumer.metrics.curves import Curves
 from resumer.runfolder import retention, rewind
+from resumer.runfolder.claim import ReplacedError
 from resumer.runfolder.folder import RunFolder
 from resumer.state.part import Part
 
 _RETRY_AFTER = 30.0
+_ATTEMPTS_A_START = 10**6  # so that two starts never use the same staging folder
+_DISK_ERRORS = (OSError, StorageError, ReplacedError)
 
 
 class Saver:
@@ -55,6 +58,7 @@ class Saver:
         self._pace = Pace(time.monotonic()) if config.checkpoint.every == "auto" and ranks.is_chief else None
         self._steps = 0  # of this start
         self.requested = False
+        self.is_off = False  # for a finished run, whose checkpoint must keep the settings that it was trained with
 
     def _files(self) -> Mapping[str, TensorFile]:
         return self._parts.capture().files(self._ranks.rank)
@@ -89,6 +93,8 @@ class Saver:
         return bool(differing_sections(self._files(), own, {} if rank else manifest.shared))
 
     def _save(self, progress: Progress, last: bool = False) -> None:
+        if self.is_off:
+            return
         self._writer.join()
         began = time.monotonic()
         if self._ranks.size > 1:
@@ -98,6 +104,9 @@ class Saver:
         draft = Manifest(
             run_id=record.run_id,
             rewinds=record.rewinds,
+            generation=record.generation,
+            start=self._journal.start,
+            lineage=self._journal.lineage,
             created=time.time(),
             progress=progress,
             settings=self._settings,
@@ -137,10 +146,28 @@ class Saver:
         nothing_yet = self._saved is None and progress.step == 0 and not progress.finished
         if failed or (self._is_outdated(progress) and not nothing_yet):
             self._save(progress, last=True)
-        if failure := next(filter(None, reversed(self._ranks.exchange(self._writer.failure()))), None):
+        if any(self._ranks.exchange(self._writer.has_room_to_retry)):
+            self._save(progress, last=True)
+        folder = self._writer.folder
+        if not all(self._ranks.exchange(folder.claim.holds())):
+            raise self._rescue(progress, folder)
+        if failure := self._failure_of_any_rank():
             raise StorageError(
-                f"{failure}\nEarlier checkpoints are intact. Fix the error above, and run the same command again."
+                f"{failure}\n{messages.what_is_saved(folder)} Fix the error above, and run the same command again."
             )
+
+    def _failure_of_any_rank(self) -> str | None:
+        return next(filter(None, reversed(self._ranks.exchange(self._writer.failure()))), None)
+
+    def _rescue(self, progress: Progress, lost: RunFolder) -> ReplacedError:
+        """Save into a new run folder beside the one that was lost."""
+        rescue = lost.beside(f"rescued-{lost.claim.token[:6]}")
+        self._curves.close()
+        self._writer, self._resumed, self.is_off = self._writer.to(rescue), None, False
+        self._save(progress, last=True)
+        has_mirror = bool(self._settings.get("checkpoint.mirror"))
+        outcome = self._failure_of_any_rank() or messages.rescued(progress.step, rescue.shown, has_mirror)
+        return ReplacedError(f"{lost.claim.loss}, and is left as it is\n{outcome}")
 
     def amend(self, progress: Progress) -> bool:
         """Save the last step again if values or curves were added since. False if other tensors changed too."""
@@ -172,8 +199,10 @@ class Writer:
         console: Console,
         on_commit: Callable[[Manifest], None],
     ) -> None:
-        self._folder, self._settings, self._ranks, self._console = folder, settings, ranks, console
-        self._rules = retention.Rules.of(settings)
+        self.folder, self._settings, self._ranks, self._console = folder, settings, ranks, console
+        self._retention = retention.Retention(folder, retention.Rules.of(settings))
+        self._has_made_way = False  # since the latest save that succeeded
+        self._was_full = self.has_room_to_retry = False
         self._buffer = SnapshotBuffer()
         self._thread: threading.Thread | None = None
         self._abandoned = threading.Event()
@@ -198,11 +227,14 @@ class Writer:
             with suppress(MemoryError, OSError):
                 self._buffer.prepare(files())
 
+    def to(self, folder: RunFolder) -> "Writer":
+        return Writer(folder, self._settings, self._ranks, self._console, lambda _: None)
+
     def keep_copy(self, step: int) -> None:
         """Before a checkpoint is replaced by one that lacks some of its tensors."""
         if self._ranks.is_chief:
             with disk.reporting(f"set step {step} aside before saving it anew"):
-                kept = self._folder.show(rewind.keep_copy(self._folder, step))
+                kept = self.folder.show(rewind.keep_copy(self.folder, step))
             self._console.say(f"step {step} as it was before the edit is kept in {kept}")
 
     def write(self, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path], last: bool) -> None:
@@ -210,15 +242,17 @@ class Writer:
         self.join()
         self.retry_due()
         self._attempts, self._failure, self._retry_at, self.effort = self._attempts + 1, None, None, None
-        staging = Staging(self._folder.checkpoint(draft.progress.step), self._attempts, self._abandoned)
-        self._is_from_copy = False
+        self._is_from_copy = self.has_room_to_retry = False
+        attempt = _ATTEMPTS_A_START * (draft.generation - 1) + self._attempts
+        place = self.folder.checkpoint(draft.progress.step)
+        staging = Staging(place, attempt, self._abandoned, self.folder.claim.check)
         if self._settings.background and not last:
             with suppress(MemoryError, OSError):  # with no room for a copy, the save still happens
                 captured, self._is_from_copy = self._buffer.capture(files), True
                 self._thread = threading.Thread(target=self._write_beside, args=(staging, draft, captured, curves))
                 return self._thread.start()
         self._write(staging, draft, files, curves)
-        if self._failure and not isinstance(self._failure[1], OSError):
+        if self._failure and not isinstance(self._failure[1], _DISK_ERRORS):
             raise self._failure[1]
         self.effort = None if self._failure else Effort()
         return None
@@ -237,7 +271,31 @@ class Writer:
     def _write(
         self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
     ) -> None:
+        self._attempt(staging, draft, files, curves)
+        if self._failure and disk.is_full(self._failure[1]) and self._make_way(draft):
+            if self._ranks.size > 1:  # all must write their parts again
+                self.has_room_to_retry = True
+            else:
+                self._failure = None
+                self._attempt(staging, draft, files, curves)
+
+    def _make_way(self, draft: Manifest) -> bool:
+        """Once: if that does not help, something else is filling the disk."""
+        if self._ranks.is_chief and not self._has_made_way:
+            with suppress(*_DISK_ERRORS):
+                if (step := self._retention.make_way(draft)) is not None:
+                    self._has_made_way = True
+                    tell = self._console.note if self._was_full else self._console.warn
+                    tell(f"the disk is full, so step {step} was removed to make room for step {draft.progress.step}")
+                    self._was_full = True
+                    return True
+        return False
+
+    def _attempt(
+        self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
+    ) -> None:
         try:
+            self.folder.claim.check()
             if self._sharing:
                 files, shared = self._sharing.share(draft.progress.step, files, staging.write_file)
                 draft = replace(draft, shared=shared, format=2 if shared else draft.format)
@@ -248,15 +306,20 @@ class Writer:
             for path in curves:
                 with suppress(OSError):  # a resume copes with curves that are shorter than their marks
                     disk.sync(path)
-            manifest = staging.commit(draft, part, self._ranks.size)
+            manifest = staging.complete(draft, part, self._ranks.size)
+            self.folder.mover.commit(staging.path, staging.place)
         except BaseException as error:
-            staging.give_up(self._ranks.rank)
+            with suppress(*_DISK_ERRORS):
+                if self._ranks.is_chief:
+                    self.folder.mover.remove(staging.path)
+                else:
+                    staging.give_up(self._ranks.rank, error)
             self._failure = draft.progress.step, error
             return None
         return self._committed(manifest)
 
     def _committed(self, manifest: Manifest) -> None:
-        step = manifest.progress.step
+        step, self._has_made_way = manifest.progress.step, False
         self._console.note(f"saved step {step} ({disk.size_text(manifest.size)})")
         if self._was_finite and not manifest.finite:  # once, as saves may come every second
             self._console.warn(f"step {step} holds values that are not finite; all finite checkpoints are kept")
@@ -266,19 +329,19 @@ class Writer:
 
     def complete_pruning(self, manifest: Manifest) -> None:
         """A kill may have cut it short after a run's last save. Edited rules hold only from the next save."""
-        if retention.Rules.recorded_in(manifest) == self._rules:
+        if retention.Rules.recorded_in(manifest) == self._retention.rules:
             self._prune(manifest)
 
     def _prune(self, manifest: Manifest) -> None:
         try:
-            retention.prune(self._folder, manifest, self._rules)
-        except (OSError, StorageError) as error:
+            self._retention.prune(manifest)
+        except _DISK_ERRORS as error:
             self._console.warn(f"could not remove an old checkpoint ({error}); will try after the next save")
 
     def retry_due(self) -> bool:
         """Warn of a failed save, once, and say when it is time to try again."""
-        if self._failure is None:
-            return False
+        if self._failure is None or self.has_room_to_retry or not self.folder.claim.holds():
+            return self.has_room_to_retry
         if self._retry_at is None:
             self._retry_at = time.monotonic() + _RETRY_AFTER
             self._console.warn(f"{self.failure()}; training goes on, and the save will be tried again")
@@ -289,9 +352,9 @@ class Writer:
         if self._failure is None:
             return None
         step, error = self._failure
-        if not isinstance(error, OSError | StorageError):
+        if not isinstance(error, _DISK_ERRORS):
             raise error
-        return f"could not save step {step} in {self._folder.shown}: {getattr(error, 'strerror', None) or error}"
+        return f"could not save step {step} in {self.folder.shown}: {getattr(error, 'strerror', None) or error}"
 
     def join(self) -> None:
         if self._thread:

@@ -14,6 +14,7 @@ from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
 
 CTRL_C, SIGTERM = "Ctrl-C", "SIGTERM"
+REPLACED = "replaced by another start"
 _LOOK_EVERY = 0.1  # seconds between looks into the run folder
 
 
@@ -43,6 +44,8 @@ class Stops:
             self._next_look = seconds + _LOOK_EVERY
             if lock.stop_requested(self._folder):
                 self.request("resumer stop")
+            if not self._folder.claim.holds():
+                self.request(REPLACED)
         return self.reason
 
     def explains(self, error: Exception) -> bool:

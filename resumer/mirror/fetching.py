@@ -4,13 +4,12 @@ What is fetched waits under staging names, and moves in only once a search has s
 is as if it had saved those checkpoints itself, so setting the rejected ones aside is the usual code's job.
 """
 
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.checkpoint import disk, writing
+from resumer.checkpoint import disk
 from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
@@ -21,6 +20,7 @@ from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import curve_files, history, rewind
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.runfolder.search import Choice, open_verified
+from resumer.wording import quoted
 
 Search = Callable[[Iterable[tuple[int, Path]]], Choice]
 FurtherSteps = Callable[[StoredCheckpoint], Iterable[int]]  # the further steps to fetch, given the chosen checkpoint
@@ -147,7 +147,7 @@ class Fetch:
                 f"the run had reached step {max(self._record.standing)[0]}, but neither {self._folder.shown} nor the "
                 f"mirror {self._link.shown} has that checkpoint; nothing was changed\n"
                 "Start it where its run folder is, and the upload will be completed.\n"
-                f"Start over:     resumer rewind {shlex.quote(self._folder.shown)} --to 0"
+                f"Start over:     resumer rewind {quoted(self._folder.shown)} --to 0"
             )
 
     def _move_in(self) -> None:
@@ -167,7 +167,7 @@ class Fetch:
         for step, path in sorted(self._staged.items()):
             if step in self._damaged_here:
                 self._set_aside_damaged(step)
-            writing.install(path, folder.checkpoint(step))
+            folder.mover.commit(path, folder.checkpoint(step))
 
     def _follow_rewind(self) -> None:
         folder, shared, newest = self._folder, self._shared, max(self._local)
@@ -176,11 +176,11 @@ class Fetch:
         target = None if shared is None else StoredCheckpoint.open(folder.checkpoint(shared))
         aside = rewind.rewind(folder, target, "rewound")
         history.append(folder, "rewind", shared or 0, f"from step {newest}, as the mirror was")
-        last = shlex.quote(folder.show(aside / checkpoint_name(newest)))
+        last = quoted(folder.show(aside / checkpoint_name(newest)))
         self._reporter.warn(
             f"the run was rewound elsewhere, and step {newest} is no longer part of it.\n"
             f"It is now in {folder.show(aside)}.\n"
-            f"Bring it back:  resumer rewind {shlex.quote(folder.shown)} --to {last}"
+            f"Bring it back:  resumer rewind {quoted(folder.shown)} --to {last}"
         )
 
     def _set_aside_damaged(self, step: int) -> None:
@@ -188,7 +188,7 @@ class Fetch:
         while (aside := folder.set_aside / f"{number:04d}-replaced-from-mirror").joinpath(name).exists():
             number += 1
         disk.make_folder(aside)
-        disk.rename(folder.checkpoint(step), aside / name)
+        folder.mover.move(folder.checkpoint(step), aside / name)
         self._reporter.warn(
             f"step {step} is damaged: {self._damaged_here[step]}\n"
             f"It is now in {folder.show(aside)}, and the mirror's copy has taken its place."

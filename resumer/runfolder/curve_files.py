@@ -99,3 +99,11 @@ def copy(source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
         disk.sync(target / name)
         disk.sync((target / name).parent)
+
+
+def renew(run: Path) -> None:
+    """Put copies in the place of the curves, so that a process that still has them open adds nothing to the run."""
+    for name in names(run):
+        partial = run / ".curve.partial"
+        disk.sync(shutil.copyfile(run / name, partial))
+        disk.rename(partial, run / name)

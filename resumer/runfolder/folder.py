@@ -3,14 +3,17 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from resumer.checkpoint import disk, records, shared
 from resumer.checkpoint.progress import PassedOver
+from resumer.runfolder.claim import Claim
+from resumer.runfolder.moving import Mover, bin_of, is_unfinished
 
 _CHECKPOINT = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-_LEFTOVER = re.compile(r"\.(step-[0-9]{8,})\.(partial(?:-[0-9]+)?|replaced|deleted)")
+_LEFTOVER = re.compile(r"\.(step-[0-9]{8,})\.(partial|replaced|deleted)(?:-[0-9]+)?")
+_PASSES = "passed-over.jsonl"
 
 
 def checkpoint_name(step: int) -> str:
@@ -47,6 +50,8 @@ class RunRecord:
     """(step, rewinds) of each checkpoint that the latest rewind left in the run."""
     passed_over: tuple[PassedOver, ...] = ()
     pending: Rewind | None = None
+    generation: int = 0
+    """The number of the latest start. It only grows, through rewinds and from machine to machine."""
 
     def admits(self, step: int, rewinds: int) -> bool:
         """Whether a checkpoint belongs to the run as it is now, and not to a branch that a rewind abandoned."""
@@ -59,14 +64,28 @@ class RunFolder:
 
     path: Path
     shown: str
+    claim: Claim = field(compare=False)
+    mover: Mover = field(compare=False)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        return cls(Path(path).expanduser().absolute(), os.fspath(path))
+        absolute, shown = Path(path).expanduser().absolute(), os.fspath(path)
+        claim = Claim(absolute, shown)
+        return cls(absolute, shown, claim, Mover(claim))
+
+    def beside(self, suffix: str) -> "RunFolder":
+        """Another run folder, next to this one."""
+        path = Path(os.path.normpath(self.path))
+        return RunFolder.at(path.with_name(f"{path.name}-{suffix}"))
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def checkpoints_disk(self) -> Path:
+        """A folder that exists, on the disk that takes the checkpoints."""
+        return self.checkpoints if self.checkpoints.is_dir() else self.path
 
     @property
     def shared(self) -> Path:
@@ -88,11 +107,12 @@ class RunFolder:
         record = self.record()
         rewind = record.pending if record else None
         found: dict[int, Path] = {}
-        for name in sorted(self._entries()):  # a dot sorts first, so a replacement wins over what it replaces
-            leftover = _LEFTOVER.fullmatch(name)
+        names = set(self._entries())
+        for name in sorted(names):  # a dot sorts first, so a replacement wins over what it replaces
+            leftover, path = _LEFTOVER.fullmatch(name), self.checkpoints / name
             step = step_of(leftover[1] if leftover and leftover[2] == "replaced" else name)
-            if step is not None and (self.checkpoints / name).is_dir():
-                found[step] = self.checkpoints / name
+            if step is not None and path.is_dir() and not (bin_of(path).name in names and is_unfinished(path)):
+                found[step] = path
         if rewind:
             found = {step: path for step, path in found.items() if rewind.step is not None and step <= rewind.step}
         return dict(sorted(found.items()))
@@ -101,13 +121,16 @@ class RunFolder:
         """Undo what a kill left of a save or a deletion. Only the holder of the lock may."""
         for leftover in filter(None, map(_LEFTOVER.fullmatch, self._entries())):
             path, place = self.checkpoints / leftover[0], self.checkpoints / leftover[1]
-            if leftover[2] == "replaced" and not place.exists():
-                disk.rename(path, place)
             with suppress(OSError):  # it does no harm until the next start tries again
-                disk.remove(path)
-        for name in ("run.json", "live.json", "config.yaml", "config.resolved.yaml"):
+                self.mover.clear_unfinished(place)
+            if leftover[2] == "replaced" and (is_unfinished(place) or not place.exists()):
+                self.mover.move(path, place)
+            if leftover[2] != "deleted":
+                with suppress(OSError):
+                    self.mover.remove(path)
+        for name in ("run.json", "live.json", "config.yaml", "config.resolved.yaml", "curve"):
             with suppress(OSError):
-                disk.remove(self.path / f".{name}.partial")
+                self.mover.remove(self.path / f".{name}.partial")
 
     def _entries(self) -> list[str]:
         with disk.reporting(f"list {self.show(self.checkpoints)}"):
@@ -120,9 +143,25 @@ class RunFolder:
         """None if run.json is missing or garbled; the next start rebuilds it from a manifest."""
         with disk.reporting(f"read {self.show(self.path / 'run.json')}"):
             try:
-                return records.decode_or_none(RunRecord, (self.path / "run.json").read_bytes())
+                record = records.decode_or_none(RunRecord, (self.path / "run.json").read_bytes())
             except (FileNotFoundError, NotADirectoryError):
                 return None
+            if record and (added := self._added_passes()):
+                return replace(record, passed_over=tuple(dict.fromkeys((*record.passed_over, *added))))
+            return record
 
     def write_record(self, record: RunRecord) -> None:
-        disk.replace(self.path / "run.json", records.encode(record, indent=2))
+        self.claim.replace(self.path / "run.json", records.encode(record, indent=2))
+        self.mover.remove(self.path / _PASSES)
+
+    def add_pass(self, passed: PassedOver) -> None:
+        """Add to the record's `passed_over`, in a time that does not grow with it."""
+        self.claim.check()
+        with (self.path / _PASSES).open("ab") as file:
+            file.write(b"\n" + records.encode(passed))  # the line before may be torn
+        disk.sync(self.path / _PASSES)
+
+    def _added_passes(self) -> list[PassedOver]:
+        with suppress(FileNotFoundError), (self.path / _PASSES).open("rb") as file:
+            return [passed for line in file if (passed := records.decode_or_none(PassedOver, line))]
+        return []

@@ -35,6 +35,8 @@ def append(
     rewound_from: int | None = None,
 ) -> None:
     """Add an event. A full disk costs the line, not the run."""
+    if not folder.claim.holds():
+        return
     event = Event(kind, at or time.time(), step, detail, seconds, rewound_from)
     with suppress(OSError), (folder.path / "history.jsonl").open("ab+") as file:
         file.seek(max(file.seek(0, 2) - 1, 0))
@@ -59,6 +61,11 @@ def _upgraded(event: Event) -> Event:
     ):
         return replace(event, rewound_from=int(old[1]))
     return event
+
+
+def saved_step(events: Sequence[Event]) -> int:
+    """The step at which the run last began or ended in good order, and so has saved."""
+    return next((e.step for e in reversed(events) if e.event in ("start", "rewind", "stopped", "finished")), 0)
 
 
 ENDS = ("finished", "stopped", "failed", "crashed")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint, verify_file
 from resumer.errors import CheckpointError, StorageError
 from resumer.runfolder.folder import RunFolder, step_of
-from resumer.runfolder.search import open_verified
+from resumer.runfolder.search import is_of, open_verified
 
 
 def checkpoint_folder(path: Path) -> Path | None:
@@ -49,10 +50,9 @@ def latest(folder: RunFolder) -> StoredCheckpoint | None:
     while True:
         listed = folder.steps()
         for step, path in reversed(listed.items()):
-            try:
-                return open_verified(step, path)
-            except DamageError:
-                continue
+            with suppress(DamageError):
+                if is_of(folder.record(), checkpoint := open_verified(step, path)):
+                    return checkpoint
         if folder.steps() == listed:  # else a live run pruned what was being read
             return None
 

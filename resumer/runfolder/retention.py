@@ -4,10 +4,9 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from resumer.checkpoint import disk, shared
+from resumer.checkpoint import shared
 from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.progress import Progress
 from resumer.checkpoint.stored import StoredCheckpoint
@@ -17,6 +16,9 @@ from resumer.runfolder.folder import RunFolder
 
 if TYPE_CHECKING:
     from resumer.config.schema import CheckpointSettings
+
+
+_PASSING = {"newest", "recent", "finite"}  # these reasons can end, as can those of a score
 
 
 class Rules(NamedTuple):
@@ -66,20 +68,73 @@ def reasons_to_keep(
     return reasons
 
 
-def prune(folder: RunFolder, newest: Manifest, rules: Rules) -> None:
-    """Delete what no rule keeps. Call it only once `newest` is durable."""
-    present = folder.steps()
-    finite = [] if newest.finite else [step for step, path in present.items() if _may_be_finite(path)]
-    for step, reasons in reasons_to_keep(present, newest.progress, rules, finite).items():
-        if not reasons and step < newest.progress.step:
-            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-            doomed = folder.checkpoints / f".{folder.checkpoint(step).name}.deleted"
-            disk.remove(doomed)
-            disk.rename(present[step], doomed)
-            disk.remove(doomed)
-    if folder.shared.is_dir():
-        for name in shared.unused(os.listdir(folder.shared), chain([newest], _manifests(folder))):
-            disk.remove(folder.shared / name)
+class Retention:
+    """Applies the rules to a run folder. It forgets what stays for good, so a save costs no more as the run grows."""
+
+    def __init__(self, folder: RunFolder, rules: Rules) -> None:
+        self._folder, self.rules = folder, rules
+        self._undecided: set[int] = set()
+        self._rewinds: int | None = None  # for which that set holds
+        self._shared: set[str] | None = None  # the newest checkpoint's shared files, when all were last looked through
+
+    def prune(self, newest: Manifest) -> None:
+        """Delete what no rule keeps. Call it only once `newest` is durable."""
+        if self.rules.keep_last is not None:
+            self._prune_steps(newest)
+        if self._shared != set(newest.shared):
+            self._prune_shared(newest)
+
+    def _prune_steps(self, newest: Manifest) -> None:
+        if self._rewinds != newest.rewinds:
+            self._undecided, self._rewinds = set(self._folder.steps()), newest.rewinds
+        steps, progress = self._undecided, newest.progress
+        steps.add(progress.step)
+        finite = [] if newest.finite else self._finite(steps)
+        ranked = {score.step for score in progress.scores.ranking}
+        for step, reasons in reasons_to_keep(steps, progress, self.rules, finite).items():
+            if not reasons and step < progress.step:
+                self._delete(step, newest.run_id)
+            elif reasons and not _PASSING.intersection(reasons) and step not in ranked:
+                steps.remove(step)
+
+    def _prune_shared(self, newest: Manifest) -> None:
+        folder = self._folder
+        if folder.shared.is_dir():
+            for name in shared.unused(os.listdir(folder.shared), chain([newest], _manifests(folder))):
+                folder.mover.remove(folder.shared / name)
+        self._shared = set(newest.shared)
+
+    def spare_step(self, progress: Progress) -> int | None:
+        """The oldest checkpoint that is kept, if at all, only for being recent."""
+        steps = self._folder.steps()
+        if self.rules.keep_last is None or not steps:
+            return None
+        finite = [] if self._finite([max(steps)]) else self._finite(steps)
+        reasons = reasons_to_keep(steps, progress, self.rules, finite)
+        return next((step for step in steps if reasons[step] in ([], ["recent"])), None)
+
+    def make_way(self, draft: Manifest) -> int | None:
+        """There is no room for `draft`: delete the spare step, and give it."""
+        if (step := self.spare_step(draft.progress)) is not None:
+            self._delete(step, draft.run_id)
+        return step
+
+    def _delete(self, step: int, run_id: str) -> None:
+        manifest = self._manifest(step)
+        if manifest is None or manifest.run_id == run_id:
+            self._folder.mover.delete(self._folder.checkpoint(step))
+        self._undecided.discard(step)
+        self._shared = None
+
+    def _finite(self, steps: Iterable[int]) -> list[int]:
+        """With those that may be."""
+        return [step for step in steps if not (manifest := self._manifest(step)) or manifest.finite]
+
+    def _manifest(self, step: int) -> Manifest | None:
+        try:
+            return StoredCheckpoint.open(self._folder.checkpoint(step)).manifest
+        except ResumerError:
+            return None
 
 
 def _manifests(folder: RunFolder) -> Iterator[Manifest]:
@@ -90,10 +145,3 @@ def _manifests(folder: RunFolder) -> Iterator[Manifest]:
     for path in chain(folder.steps().values(), set_aside):
         with suppress(DamageError):
             yield StoredCheckpoint.open(path).manifest
-
-
-def _may_be_finite(path: Path) -> bool:
-    try:
-        return StoredCheckpoint.open(path).manifest.finite
-    except ResumerError:
-        return True

@@ -4,7 +4,6 @@ The plan goes into run.json before anything moves, and each move can be repeated
 run that the next holder of the lock completes.
 """
 
-import shutil
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,7 +31,12 @@ def record_of(folder: RunFolder) -> RunRecord:
         return record
     for checkpoint in filter(None, map(_readable, reversed(folder.steps().values()))):
         manifest = checkpoint.manifest
-        return RunRecord(run_id=manifest.run_id, rewinds=manifest.rewinds, standing=_checkpoint_ids(folder))
+        return RunRecord(
+            run_id=manifest.run_id,
+            rewinds=manifest.rewinds,
+            standing=_checkpoint_ids(folder),
+            generation=manifest.generation,
+        )
     return RunRecord(run_id=uuid.uuid4().hex)
 
 
@@ -66,14 +70,12 @@ def keep_copy(folder: RunFolder, step: int) -> Path:
     """Put a copy of a checkpoint aside, from where `rewind` can bring it back. For one about to be saved over."""
     aside = folder.set_aside / _free_name(folder, record_of(folder).rewinds + 1, "replaced")
     _open_aside(folder, aside, _checkpoint_ids(folder))
-    shutil.copytree(folder.checkpoint(step), aside / ".copying")
-    for path in (*(aside / ".copying").iterdir(), aside / ".copying"):
-        disk.sync(path)
-    disk.rename(aside / ".copying", aside / checkpoint_name(step))
+    folder.mover.copy(folder.checkpoint(step), aside / checkpoint_name(step))
     return aside / checkpoint_name(step)
 
 
 def _open_aside(folder: RunFolder, aside: Path, ids: tuple[tuple[int, int], ...]) -> None:
+    folder.claim.check()
     disk.make_folder(aside)
     curve_files.copy(folder.path, aside)
     disk.replace(aside / _NOTE, records.encode(_Note(ids)))
@@ -88,22 +90,25 @@ def complete_pending(folder: RunFolder) -> None:
     aside = folder.set_aside / Path(plan.aside).name
     if not (aside / _NOTE).exists():  # the note comes last, so it says that the copy is complete
         _open_aside(folder, aside, _checkpoint_ids(folder, [folder.checkpoints / name for name in plan.leaving]))
-    _move(plan.leaving, folder.checkpoints, aside)
+    _move(folder, plan.leaving, folder.checkpoints, aside)
     if plan.source:
+        folder.write_record(replace(record, pending=replace(plan, leaving=())))  # what returns may have the same names
         source = folder.set_aside / Path(plan.source).name
-        _move(plan.returning, source, folder.checkpoints)
+        _move(folder, plan.returning, source, folder.checkpoints)
         curve_files.copy(source, folder.path)
     latest = None if plan.step is None else _readable(folder.checkpoint(plan.step))
     if latest or plan.step is None:
         curve_files.cut(folder.path, latest.manifest.curves if latest else {}, plan.step or 0)
-    folder.write_record(RunRecord(run_id=record.run_id, rewinds=record.rewinds + 1, standing=_checkpoint_ids(folder)))
+    folder.write_record(
+        RunRecord(record.run_id, record.rewinds + 1, _checkpoint_ids(folder), generation=record.generation)
+    )
 
 
-def _move(names: tuple[str, ...], source: Path, target: Path) -> None:
+def _move(folder: RunFolder, names: tuple[str, ...], source: Path, target: Path) -> None:
     disk.make_folder(target)
     for name in names:
-        if step_of(name) is not None and (source / name).exists() and not (target / name).exists():
-            disk.rename(source / name, target / name)
+        if step_of(name) is not None:
+            folder.mover.move(source / name, target / name)
 
 
 def _origin(folder: RunFolder, target: StoredCheckpoint) -> Path:

@@ -1,6 +1,5 @@
 """Chooses the checkpoint to resume from. It only reads: acting on the choice is the caller's job."""
 
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,8 @@ from resumer.checkpoint import fit
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
-from resumer.runfolder.folder import RunFolder
+from resumer.runfolder.folder import RunFolder, RunRecord
+from resumer.wording import quoted
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Rejection:
     """Why a checkpoint was passed over."""
 
     step: int
-    verdict: Literal["damaged", "unfit", "not-finite"]
+    verdict: Literal["damaged", "unfit", "not-finite", "foreign"]
     reason: str
     differences: Sequence[fit.Difference] = ()
 
@@ -46,6 +46,11 @@ def open_verified(step: int, path: Path, verify: Verify = StoredCheckpoint.verif
     return verify(checkpoint)
 
 
+def is_of(record: RunRecord | None, checkpoint: StoredCheckpoint) -> bool:
+    """Without a record, a run is that of whatever checkpoints it has."""
+    return record is None or checkpoint.manifest.run_id == record.run_id
+
+
 def choose(
     folder: RunFolder,
     candidates: Iterable[tuple[int, Path]],
@@ -55,12 +60,15 @@ def choose(
 ) -> Choice:
     """The first of `candidates` that is intact, fits and is finite. Raises CheckpointError if all are others."""
     rejected: list[Rejection] = []
-    last_resort = None
+    last_resort, record = None, folder.record()
     for step, path in candidates:
         try:
             checkpoint = open_verified(step, path, verify)
         except DamageError as damage:
             rejected.append(Rejection(step, "damaged", f"is damaged: {damage}"))
+            continue
+        if path == folder.checkpoint(step) and not is_of(record, checkpoint):  # the mirror checks what it brings
+            rejected.append(Rejection(step, "foreign", f"is of another run ({checkpoint.manifest.run_id[:8]})"))
             continue
         found = differences(checkpoint)
         if forbidden := [difference for difference in found if not difference.allowed_by(reinit)]:
@@ -77,12 +85,15 @@ def choose(
 
 def _refusal(folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[str]) -> CheckpointError:
     unfit = next((rejection for rejection in rejected if rejection.differences), None)
-    problem = "fits this model" if unfit else "is intact"
+    foreign = next((rejection for rejection in rejected if rejection.verdict == "foreign"), None)
+    problem = "fits this model" if unfit else "is this run's own and intact" if foreign else "is intact"
     lines = [f"no checkpoint in {folder.shown} {problem} (newest: step {rejected[0].step}); nothing was changed"]
     lines += [f"  step {r.step} {r.reason}" for r in rejected if not r.differences]
     if unfit:
         patterns = ", ".join([*reinit, *fit.reinit_patterns(unfit.differences)])
-        lines += [*fit.table(unfit.differences), f"Keep the rest:  -o resume.reinit={shlex.quote(f'[{patterns}]')}"]
-    lines.append(f"Start over:     resumer rewind {shlex.quote(folder.shown)} --to 0")
+        lines += [*fit.table(unfit.differences), f"Keep the rest:  -o resume.reinit={quoted(f'[{patterns}]')}"]
+    if foreign:
+        lines.append(f"Adopt it:       delete {folder.show(folder.path / 'run.json')}")
+    lines.append(f"Start over:     resumer rewind {quoted(folder.shown)} --to 0")
     lines.append("Start beside:   -o run_dir=<another folder>")
     return CheckpointError("\n".join(lines))

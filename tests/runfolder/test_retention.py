@@ -79,14 +79,14 @@ def test_early_stopping_ends_at_the_same_step_however_often_it_is_killed(tmp_pat
 
 
 def train_until_the_last_pruning(run_dir):
-    prune = retention.prune
+    prune = retention.Retention.prune
 
-    def killing(folder, newest, rules):
+    def killing(self, newest):
         if newest.progress.finished:
             os.kill(os.getpid(), signal.SIGKILL)
-        prune(folder, newest, rules)
+        prune(self, newest)
 
-    retention.prune = killing
+    retention.Retention.prune = killing
     train(run_dir, "validate.every=null")
 
 
