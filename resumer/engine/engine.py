@@ -121,7 +121,7 @@ class Engine:
             self.schedules,
         )
         self._restorer = Restorer(config, self._parts, self.schedules, live.tracked_names, ranks)
-        self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console)
+        self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console, self.stops)
         self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
         self._saver = Saver(config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare)
 
@@ -161,7 +161,7 @@ class Engine:
             stack.callback(self._note_end)
             for release in (self.curves.close, self.feeds.close, self.schedules.leave, self.live.leave):
                 stack.callback(release)
-            stack.callback(lambda: self._mirroring.close(abandon=self.stops.forced))
+            stack.enter_context(self._mirroring.uploading())
             stack.callback(lambda: self.writer.close(abandon=self.stops.forced))
             stack.enter_context(environment.deterministic(self.config.train.deterministic, self.console))
             try:
@@ -231,7 +231,7 @@ class Engine:
         self.had_finished = progress.finished and self.is_at_end
         edits_come_too_late = self.had_finished and restored.is_steered
         self._journal.continue_from(choice, progress.step, self.live.least_bytes(), copy_config=not edits_come_too_late)
-        self._mirroring.start_uploads()
+        self._mirroring.start_uploads(self._journal.record.generation)
         same_path = not restored.is_steered and self.config.guard.on_nan != "fail"
         known = progress.passed_over, self._journal.record.passed_over
         self.guard.resume([*rules.passes_to_repeat(progress.step, *known, keep_later=same_path), *self.guard.passes])
@@ -399,6 +399,7 @@ class Engine:
         self._is_milestone()
         self._update(finished=finished)
         self._saver.save_last(self._progress)
+        self.ranks.by_chief(self._mirroring.check_claim)
 
     def _conclude(self) -> None:
         self.console.hide_bar()

@@ -50,6 +50,15 @@ def rescued(step: int, folder: str, has_mirror: bool) -> str:
     return f"Step {step} is saved in {folder}.\nContinue it:    -o {overrides}"
 
 
+def mirror_lost(loss: str, folder: RunFolder) -> str:
+    kept = f"is saved in {folder.shown}, up to step {max(steps)}" if (steps := folder.steps()) else "had no save"
+    return (
+        f"{loss}, so this one ends and leaves the mirror as it is\nIts own work {kept}.\n"
+        "Continue that work:  -o checkpoint.mirror=null\n"
+        "The same command would take the mirror back, and continue the other start's work."
+    )
+
+
 def nothing_trained(folder: str, edits: Sequence[Edit]) -> str:
     return (
         f"nothing was trained with {listing(str(edit) for edit in edits if edit.steers_training)}, "

@@ -2,20 +2,25 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config.schema import CheckpointSettings
-from resumer.engine import pace
+from resumer.engine import messages, pace
+from resumer.engine.stops import REPLACED, Stops
 from resumer.errors import CheckpointError, ConfigError, StorageError
 from resumer.metrics.console import Console
 from resumer.mirror import survey
 from resumer.mirror.address import Address
+from resumer.mirror.claim import Entry
 from resumer.mirror.fetching import Fetch, Search
 from resumer.mirror.link import Link, MirrorError
 from resumer.mirror.publishing import Publisher
 from resumer.mirror.uploader import Uploader
 from resumer.runfolder import lock
+from resumer.runfolder.claim import ReplacedError
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
 from resumer.wording import quoted
@@ -28,10 +33,14 @@ _BEAT_EVERY = 1.0
 class Mirroring:
     """Does nothing without a mirror, or on any rank but the chief."""
 
-    def __init__(self, folder: RunFolder, settings: CheckpointSettings, is_chief: bool, console: Console) -> None:
-        self._folder, self._settings, self._console = folder, settings, console
+    def __init__(
+        self, folder: RunFolder, settings: CheckpointSettings, is_chief: bool, console: Console, stops: Stops
+    ) -> None:
+        self._folder, self._settings, self._console, self._stops = folder, settings, console, stops
         self._address = Address(settings.mirror) if settings.mirror and is_chief else None
         self._uploads: tuple[Publisher, Uploader] | None = None
+        self._seen: frozenset[Entry] | None = None  # the mirror's claims, once this start has caught up with it
+        self._has_told_of_loss = False
         self._given_wait: float | None = None
         self._checkpoint_size = 0
         self._next_beat = 0.0
@@ -54,11 +63,13 @@ class Mirroring:
             found = survey.take(link)
             if found.record:
                 fetch = Fetch(folder, link, found, self._console)
-                return self._search_both(fetch, search, link.shown)
+                choice, self._seen = self._search_both(fetch, search, link.shown), found.claims
+                return choice
             if not folder.steps():
                 link.create()  # proof that it is absent, and not out of reach
+            self._seen = found.claims
         except MirrorError as error:
-            if not folder.steps() or (fetch and fetch.rewound_elsewhere):
+            if not folder.steps() or (fetch and fetch.is_overruled):
                 raise StorageError(
                     f"cannot reach the mirror {link.shown}: {error}\n"
                     f"{folder.shown} has no checkpoint to go on from, and the mirror may, so nothing was started.\n"
@@ -81,13 +92,17 @@ class Mirroring:
         ranking = chosen.manifest.progress.scores.ranking
         return [score.step for score in ranking[: max(self._settings.keep_best, 1)]]
 
-    def start_uploads(self) -> None:
+    def start_uploads(self, generation: int) -> None:
         """On every rank, once a start or a rollback has made the run folder what it is to be."""
         if self._address and self._uploads is None:
             link = Link(self._address)
-            publisher = Publisher(self._folder, link, self._settings, self._console)
+            publisher = Publisher(self._folder, link, self._settings, self._console, self._seen)
+            if self._seen is not None:
+                with suppress(MirrorError, ReplacedError):  # the first pass tries again, or tells
+                    publisher.claim.make(generation)
             rest = pace.rest_after_upload if self._settings.every == "auto" else lambda _: 0.0
-            self._uploads = publisher, Uploader(publisher, link, self._console, rest)
+            uploader = Uploader(publisher, link, self._console, rest, lambda: self._stops.request(REPLACED))
+            self._uploads = publisher, uploader
         if self._uploads:
             self._uploads[1].request()
 
@@ -97,22 +112,41 @@ class Mirroring:
         if self._uploads:
             self._uploads[1].request()
 
-    def close(self, abandon: bool) -> None:
-        """On every rank, after the last save and before the lock goes. `abandon` is a second Ctrl-C."""
+    def check_claim(self) -> None:
+        """After the last save. Raises ReplacedError, once, if the mirror is known to have gone to another start."""
+        if self._uploads and (loss := self._uploads[0].claim.loss) and not self._has_told_of_loss:
+            self._has_told_of_loss = True
+            raise ReplacedError(messages.mirror_lost(str(loss), self._folder))
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """On every rank. It ends after the last save and before the lock goes."""
+        try:
+            yield
+        except BaseException:
+            try:
+                self._close()
+            except ReplacedError as loss:  # the first error is the one to raise
+                self._console.warn(str(loss))
+            raise
+        self._close()
+
+    def _close(self) -> None:
         if self._address is None or self._uploads is None:
             return
-        (publisher, uploader), self._uploads, is_done = self._uploads, None, False
+        (publisher, uploader), is_done = self._uploads, False
         try:
-            is_done = not abandon and self._await(uploader, self._address.shown)
+            is_done = not self._stops.forced and self._await(uploader, self._address.shown)
         finally:
             uploader.close()
-            if not is_done or uploader.trouble:
+            if (not is_done or uploader.trouble) and not publisher.claim.loss and self._folder.claim.holds():
                 has = "" if publisher.newest_step is None else f"; it was last seen with step {publisher.newest_step}"
                 why = f" ({uploader.trouble})" if uploader.trouble else ""
                 self._console.warn(
                     f"the mirror {self._address.shown} is not up to date{why}{has}.\n"
                     f"Keep {self._folder.shown}: its next start brings the two together."
                 )
+        self.check_claim()
 
     def _await(self, uploader: Uploader, shown: str) -> bool:
         wait = _WAIT + self._checkpoint_size * _WAIT_PER_BYTE if self._given_wait is None else self._given_wait

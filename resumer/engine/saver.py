@@ -296,6 +296,8 @@ class Writer:
     ) -> None:
         try:
             self.folder.claim.check()
+            with suppress(OSError):
+                self.folder.mover.free_room()
             if self._sharing:
                 files, shared = self._sharing.share(draft.progress.step, files, staging.write_file)
                 draft = replace(draft, shared=shared, format=2 if shared else draft.format)

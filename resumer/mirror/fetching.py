@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.checkpoint import disk
+from resumer.checkpoint import disk, lineage
 from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
@@ -33,6 +33,7 @@ class Fetch:
         assert found.record
         self._folder, self._link, self._found, self._reporter = folder, link, found, reporter
         self._local, ours = reconciling.local_manifests(folder), rewind.record_of(folder)
+        generation = max(ours.generation, found.generation)
         is_blank = not ours.rewinds and not any(self._local.values()) and not (self._local and folder.record())
         if is_blank:
             ours = RunRecord(run_id=found.record.run_id)
@@ -43,10 +44,10 @@ class Fetch:
             kept = tuple((step, manifest.rewinds) for step, manifest in self._local.items() if manifest)
             ours = RunRecord(run_id=ours.run_id, rewinds=found.record.rewinds + 1, standing=kept)
         self._shared = max(self._local, default=None)  # the newest local step that is still part of the run
-        self.rewound_elsewhere = reconciling.rewound_elsewhere(ours, found)
-        if self.rewound_elsewhere:
+        self._was_rewound = self.is_overruled = reconciling.rewound_elsewhere(ours, found)
+        if self._was_rewound:
             self._shared = reconciling.last_shared(self._local, ours, found.record)
-        self._record = found.record if is_blank or self.rewound_elsewhere else ours
+        self._record = found.record if is_blank or self._was_rewound else ours
         current = reconciling.merged(self._record, found)
         is_trusted = current.rewinds == found.record.rewinds  # a garbled manifest does not say which line it is of
         self._copies = {
@@ -54,8 +55,27 @@ class Fetch:
             for step, copy in found.checkpoints.items()
             if (reconciling.belongs(copy.manifest, current) if copy.manifest else is_trusted)
         }
+        self._choose_line(current, found.record)
+        self._record = replace(self._record, generation=generation)
         self._staged: dict[int, Path] = {}
         self._damaged_here: dict[int, str] = {}
+
+    def _choose_line(self, current: RunRecord, stored: RunRecord) -> None:
+        """Where the run folder and the mirror have gone different ways, leave out one of them."""
+        here = {step: manifest for step, manifest in self._local.items() if manifest and self._is_here(step)}
+        ours = reconciling.tip(here.values(), current)
+        theirs = tip = reconciling.tip((copy.manifest for copy in self._copies.values()), current)
+        if ours and theirs and not lineage.are_on_one_line(ours, theirs):
+            if not self._was_rewound and (current.rewinds > stored.rewinds or reconciling.outranks(ours, theirs)):
+                tip = ours
+            else:
+                self._shared = max((step for step in here if lineage.leads_to(here[step], theirs)), default=None)
+                self._record, self.is_overruled = stored, True
+        self._copies = {
+            step: copy
+            for step, copy in self._copies.items()
+            if not (tip and copy.manifest) or lineage.are_on_one_line(copy.manifest, tip)
+        }
 
     def choose(self, search: Search, further_steps: FurtherSteps, may_start_over: bool = False) -> Choice:
         """Search both places, and make the run folder hold the choice. If the search raises, nothing has changed."""
@@ -157,7 +177,7 @@ class Fetch:
             fetched_curves = self._staging(0, 1)
             curves.fetch(self._link, self._found.curves, fetched_curves)
         if self._shared != max(self._local, default=None):
-            self._follow_rewind()
+            self._follow_mirror()
         elif not folder.record() and not self._local and curve_files.names(folder.path):  # of some other program
             rewind.rewind(folder, None, "found-here")
         if self._record != folder.record():
@@ -169,16 +189,16 @@ class Fetch:
                 self._set_aside_damaged(step)
             folder.mover.commit(path, folder.checkpoint(step))
 
-    def _follow_rewind(self) -> None:
+    def _follow_mirror(self) -> None:
         folder, shared, newest = self._folder, self._shared, max(self._local)
-        # The rewind counts itself, and a kill just after it must not leave the run folder ahead of the mirror.
-        folder.write_record(replace(rewind.record_of(folder), rewinds=self._record.rewinds - 1))
         target = None if shared is None else StoredCheckpoint.open(folder.checkpoint(shared))
-        aside = rewind.rewind(folder, target, "rewound")
+        # A kill just after it must not leave the run folder with more rewinds than the mirror.
+        aside = rewind.rewind(folder, target, "rewound" if self._was_rewound else "diverged", self._record.rewinds)
+        cause = "was rewound" if self._was_rewound else "went on from an earlier step"
         history.append(folder, "rewind", shared or 0, f"from step {newest}, as the mirror was")
         last = quoted(folder.show(aside / checkpoint_name(newest)))
         self._reporter.warn(
-            f"the run was rewound elsewhere, and step {newest} is no longer part of it.\n"
+            f"the run {cause} elsewhere, and step {newest} is no longer part of it.\n"
             f"It is now in {folder.show(aside)}.\n"
             f"Bring it back:  resumer rewind {quoted(folder.shown)} --to {last}"
         )

@@ -1,5 +1,6 @@
 """A store that cannot hang its caller, and whose errors hold no credentials."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from typing import Generic, TypeVar
 
 from resumer.errors import ConfigError, ResumerError, StorageError
 from resumer.mirror.address import S3, Address
+from resumer.mirror.fence import Fence
 from resumer.mirror.s3 import S3Store
 from resumer.mirror.stores import CHUNK, FolderStore, Store, UrlStore, block_size
 
@@ -73,6 +75,13 @@ class Link:
     def __init__(self, address: Address, waiting: Callable[[], None] = lambda: None) -> None:
         self.shown, self._scrub, self._store = address.shown, address.scrub, _store_at(address)
         self._waiting, self._closed = waiting, threading.Event()
+        self._changes: Store | Fence = self._store
+
+    def under(self, token: str, check: Callable[[], None]) -> "Link":
+        """The same connection, over which nothing is changed once `check` fails."""
+        fenced = copy.copy(self)
+        fenced._changes = Fence(self._store, token, check)
+        return fenced
 
     def close(self) -> None:
         """From any thread: stop waiting for what is under way, and begin nothing more."""
@@ -99,16 +108,19 @@ class Link:
     def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
         """Tried once, as `chunks` cannot be had again. A ResumerError from `chunks` comes through as it is."""
         seconds = min(size, block_size(size)) / _SLOWEST_LINE
-        self._retried(lambda call: self._store.write(name, call.fed(chunks), size), seconds, once=True)
+        self._retried(lambda call: self._changes.write(name, call.fed(chunks), size), seconds, once=True)
 
     def put(self, name: str, data: bytes) -> None:
-        self._retried(lambda _: self._store.write(name, [data], len(data)), len(data) / _SLOWEST_LINE)
+        self._retried(lambda _: self._changes.write(name, [data], len(data)), len(data) / _SLOWEST_LINE)
 
     def copy(self, source: str, target: str, size: int) -> None:
-        self._retried(lambda _: self._store.copy(source, target, size), size / _SLOWEST_COPY)
+        self._retried(lambda _: self._changes.copy(source, target, size), 2 * size / _SLOWEST_COPY)
 
     def remove(self, name: str) -> None:
-        self._retried(lambda _: self._store.remove(name))
+        self._retried(lambda _: self._changes.remove(name))
+
+    def unstage(self, via: str) -> None:
+        self._retried(lambda _: self._changes.unstage(via))
 
     def _retried(self, operation: Callable[[_Call[T]], T], seconds: float = 0.0, once: bool = False) -> T:
         for pause in (0.0,) if once else (0.0, *_PAUSES):

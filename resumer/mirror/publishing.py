@@ -1,18 +1,20 @@
 """Brings a mirror up to a run folder. A pass may be cut at any point: the next one does what is left."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
-from resumer.checkpoint import disk, records
+from resumer.checkpoint import disk, lineage, records
 from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import CurveMark, DamageError, FileEntry, Manifest
 from resumer.config.schema import CheckpointSettings
 from resumer.errors import ResumerError, StorageError
 from resumer.mirror import Reporter, curves, reconciling, shared, survey
+from resumer.mirror.claim import Entry, MirrorClaim
+from resumer.mirror.copies import Copies
 from resumer.mirror.link import Link
 from resumer.mirror.stores import CHUNK
 from resumer.mirror.survey import Copy, MirrorState
@@ -27,11 +29,22 @@ class AheadError(ResumerError):
 
 
 class Publisher:
-    """Without `settings` nothing is pruned, and only the newest checkpoint is sent."""
+    """Without `settings` nothing is pruned, and only the newest checkpoint is sent. `seen` is as for the claim."""
 
-    def __init__(self, folder: RunFolder, link: Link, settings: CheckpointSettings | None, reporter: Reporter) -> None:
-        self._folder, self._link, self._settings, self._reporter = folder, link, settings, reporter
+    def __init__(
+        self,
+        folder: RunFolder,
+        link: Link,
+        settings: CheckpointSettings | None,
+        reporter: Reporter,
+        seen: Collection[Entry] | None = None,
+    ) -> None:
+        self._folder, self._settings, self._reporter = folder, settings, reporter
+        self.claim = MirrorClaim(folder, link, seen)
+        self._link = link.under(self.claim.token, self.claim.check)
+        self._shelf = Copies(self._link, self.claim)
         self._copies: dict[int, Copy] = {}
+        self._strays: dict[int, Copy] = {}  # of another line. They stay until ours is there, so the run is never bare
         self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
         self._curves_fail = False  # then they go last, and hold back no checkpoint
         self._damaged: list[Manifest] = []
@@ -47,13 +60,12 @@ class Publisher:
         ours, local = self._folder.record(), reconciling.local_manifests(self._folder)
         if ours is None or ours.pending or ours != self._folder.record():
             return  # a rollback is moving things, and asks for a pass when it is done
-        found = survey.take(self._link, self._copies)
+        found = self._survey_as_owner(ours, max(local, default=-1))
         record = self._agree(ours, found)
-        self._tidy(record, found)
         own = {step: m for step, m in local.items() if m and reconciling.belongs(m, record) and m not in self._damaged}
         newest = own[max(own)] if own else None
-        if self._copies and max(self._copies) > max(local, default=-1):
-            raise AheadError(f"it is at step {self.newest_step}, further than {self._folder.shown}")
+        own = {step: m for step, m in own.items() if newest and lineage.leads_to(m, newest)}
+        self._tidy(record, found, newest)
         owes_curves = max(own, default=-1) >= max(self._copies, default=-1)
         if owes_curves and not self._curves_fail:  # first, so that a checkpoint is not there without them
             with suppress(StorageError, OSError):
@@ -62,9 +74,40 @@ class Publisher:
             for step, is_essential in self._missing(own, newest):
                 if is_essential or not is_outdated():
                     self._send(own[step])
+                self._remove_strays(newest)
+            self._remove_strays(newest)
         self._prune()
+        self._keep_spares()
         if owes_curves and self._curves_fail:
             self._send_curves(curves.listed(self._link), newest, record.rewinds)
+
+    def _survey_as_owner(self, ours: RunRecord, step: int) -> MirrorState:
+        """From here on, the mirror is as it was found but for what this start does."""
+        found = survey.take(self._link, self._copies)
+        if not self.claim.is_among(found.claims):
+            self._check_run(ours, found)
+            if self.claim.seen is None:
+                self._check_nothing_was_missed(ours, step, found)
+            self.claim.make(ours.generation)
+            found = survey.take(self._link, self._copies)
+        if found.staged:
+            for via in found.staged:
+                self._link.unstage(via)
+            found = survey.take(self._link, self._copies)
+        return found
+
+    def _check_run(self, ours: RunRecord, found: MirrorState) -> None:
+        reconciling.check_same_run(ours, found, self._link.shown)
+        if reconciling.rewound_elsewhere(ours, found):
+            raise AheadError("the run was rewound elsewhere")
+
+    def _check_nothing_was_missed(self, ours: RunRecord, step: int, found: MirrorState) -> None:
+        """For a start that could not reach the mirror at first. No clock can tell whether another came after it."""
+        complete = (copy.manifest for copy in found.checkpoints.values() if copy.is_complete)
+        if (theirs := reconciling.tip(complete, reconciling.merged(ours, found))) and theirs.progress.step > step:
+            raise AheadError(f"it is at step {theirs.progress.step}, further than {self._folder.shown}")
+        if self.claim.strangers(found.claims):
+            raise AheadError(f"another start has used it since {self._folder.shown} last did")
 
     def _send_curves(self, files: Mapping[str, int], newest: Manifest | None, rewinds: int) -> None:
         marks, (sent_at, sent) = newest.curves if newest else {}, self._sent_curves
@@ -74,35 +117,54 @@ class Publisher:
 
     def _agree(self, ours: RunRecord, found: MirrorState) -> RunRecord:
         """run.json goes first: from then on nothing that a rewind abandoned can come back."""
-        reconciling.check_same_run(ours, found, self._link.shown)
-        if reconciling.rewound_elsewhere(ours, found):
-            raise AheadError("the run was rewound elsewhere")
+        self._check_run(ours, found)
         record = reconciling.merged(ours, found)
         if record != found.record or not found.record_is_stored:
             self._link.put(survey.RECORD, records.encode(record, indent=2))
         disk.remove(reconciling.pending_rewind_file(self._folder))
         return record
 
-    def _tidy(self, record: RunRecord, found: MirrorState) -> None:
+    def _tidy(self, record: RunRecord, found: MirrorState, newest: Manifest | None) -> None:
+        self._shelf.begin(found)
         checkpoints = found.checkpoints
-        self._copies = {
-            s: c for s, c in checkpoints.items() if c.is_complete and reconciling.belongs(c.manifest, record)
+        usable = {s: c for s, c in checkpoints.items() if c.is_complete and reconciling.belongs(c.manifest, record)}
+        self._strays = {
+            s: c for s, c in usable.items() if newest and c.manifest and not lineage.are_on_one_line(c.manifest, newest)
         }
+        self._copies = {step: copy for step, copy in usable.items() if step not in self._strays}
         for copy in found.leftovers:
-            self._remove(copy)
-        unwanted = [copy for step, copy in checkpoints.items() if step not in self._copies]
+            self._shelf.remove(copy)
+        unwanted = [copy for step, copy in checkpoints.items() if step not in usable]
         for label, complete in (("rewound", True), ("damaged", False)):
             if leaving := [copy for copy in unwanted if copy.is_complete == complete]:
-                self._set_aside(leaving, f"set-aside/{record.rewinds:04d}-{label}", found.curves if complete else {})
+                self._set_aside(leaving, f"{record.rewinds:04d}-{label}", found.curves if complete else {})
+        if self._strays and (last := self._strays[max(self._strays)].manifest):
+            self._copy_aside(self._strays.values(), f"{record.rewinds:04d}-diverged-{last.start[:6]}", found.curves)
+        self._keep_spares()
 
-    def _set_aside(self, leaving: list[Copy], aside: str, curve_files: Mapping[str, int]) -> None:
-        for name, size in curve_files.items():
-            self._link.copy(name, f"{aside}/{name}", size)
+    def _set_aside(self, leaving: Collection[Copy], folder: str, curve_files: Mapping[str, int]) -> None:
+        self._copy_aside(leaving, folder, curve_files)
         for copy in leaving:
-            self._move(copy, f"{aside}/{checkpoint_name(copy.step)}")
+            self._shelf.remove(copy)
+
+    def _copy_aside(self, leaving: Collection[Copy], folder: str, curve_files: Mapping[str, int]) -> None:
+        aside = f"set-aside/{folder}"
+        there = self._link.files(aside)
+        for name in curve_files.keys() - {name.removeprefix(f"{aside}/") for name in there}:  # else ours are sent
+            self._link.copy(name, f"{aside}/{name}", curve_files[name])
+        for copy in leaving:
+            self._shelf.duplicate(copy, f"{aside}/{checkpoint_name(copy.step)}")
         steps = ", ".join(str(copy.step) for copy in leaving)
         noun = "steps" if len(leaving) > 1 else "step"
         self._reporter.say(f"set aside on the mirror: {noun} {steps}, in {aside}")
+
+    def _remove_strays(self, newest: Manifest) -> None:
+        while self._strays and newest.progress.step in self._copies:
+            self._shelf.remove(self._strays.pop(min(self._strays)))
+
+    def _keep_spares(self) -> None:
+        if not self._strays:  # one of them may live on in a spare alone
+            self._shelf.keep_spares(self._copies)
 
     def _missing(self, own: dict[int, Manifest], newest: Manifest) -> list[tuple[int, bool]]:
         """The steps to send, the newest first, each with whether it is kept for more than being recent."""
@@ -130,7 +192,7 @@ class Publisher:
         if self._settings and self._copies and (newest := self._copies[max(self._copies)].manifest):
             for step, reasons in self._reasons(set(self._copies), newest).items():
                 if not reasons:
-                    self._remove(self._copies.pop(step))
+                    self._shelf.remove(self._copies.pop(step))
             in_use = [copy.manifest for copy in self._copies.values() if copy.manifest]
             if (keys := {key for manifest in in_use for key in manifest.shared}) != self._shared_in_use:
                 shared.prune(self._link, in_use)
@@ -139,6 +201,7 @@ class Publisher:
     def _send(self, manifest: Manifest) -> None:
         step = manifest.progress.step
         path = self._folder.checkpoint(step)
+        self._folder.mover.being_read = path
         try:
             with ExitStack() as stack:
                 # All are opened first, and so stay readable if retention removes them during a slow upload.
@@ -151,40 +214,33 @@ class Publisher:
                 self._damaged.append(manifest)
                 self._reporter.warn(f"step {step} is damaged in {self._folder.shown}, so it is not mirrored: {error}")
                 raise StorageError(f"step {step} could not be read") from None
+        finally:
+            self._folder.mover.being_read = None
 
     def _upload(self, manifest: Manifest, raw: bytes, files: Mapping[str, BinaryIO]) -> None:
         step = manifest.progress.step
-        place, old = survey.place_of(step), self._copies.get(step)
+        place, held = survey.place_of(step), self._strays if step in self._strays else self._copies
         if manifest.files.keys() != files.keys():
             raise DamageError("its files have changed")
         shared.send(self._link, manifest, self._folder.shared, self._upload_file)
-        if old and old.place == place:
-            old = self._copies[step] = self._move(old, survey.replaced_place_of(step))
+        if (old := held.get(step)) and old.place == place:
+            old = held[step] = self._shelf.move(old, survey.replaced_place_of(step))
         for name, entry in manifest.files.items():
             self._link.write(f"{place}/{name}", _checked(files[name], name, entry), entry.size)
         self._link.put(f"{place}/{manifests.NAME}", raw)
         sizes = {name: entry.size for name, entry in manifest.files.items()} | {manifests.NAME: len(raw)}
         self._copies[step] = Copy(step, place, sizes, manifest)
         self._reporter.note(f"mirrored step {step}")
-        if old and old.manifest and _weights(old.manifest) != _weights(manifest):
-            # Not a second save of the step: two run folders went their own ways during an outage.
-            self._set_aside([old], f"set-aside/{manifest.rewinds:04d}-diverged", {})
+        self._shelf.add_spare(self._copies[step])
+        was_stray = self._strays.pop(step, None)
+        if old and old.manifest and not was_stray and _weights(old.manifest) != _weights(manifest):
+            self._set_aside([old], f"{manifest.rewinds:04d}-diverged", {})  # as two folders of the first release did
         elif old:
-            self._remove(old)
+            self._shelf.remove(old)
 
     def _upload_file(self, name: str, path: Path, entry: FileEntry) -> None:
         with path.open("rb") as file:
             self._link.write(name, _checked(file, path.name, entry), entry.size)
-
-    def _move(self, copy: Copy, place: str) -> Copy:
-        for name in sorted(copy.files, key=lambda name: name == manifests.NAME):
-            self._link.copy(f"{copy.place}/{name}", f"{place}/{name}", copy.files[name])
-        self._remove(copy)
-        return Copy(copy.step, place, copy.files, copy.manifest)
-
-    def _remove(self, copy: Copy) -> None:
-        self._link.remove(f"{copy.place}/{manifests.NAME}")  # first, so that what a cut leaves is no checkpoint
-        self._link.remove(copy.place)
 
 
 def _weights(manifest: Manifest) -> object:

@@ -1,9 +1,10 @@
 """Which record of the run is current, the run folder's or the mirror's, and which checkpoints belong to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from resumer.checkpoint import lineage
 from resumer.checkpoint.manifest import DamageError, Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import ConfigError
@@ -76,13 +77,30 @@ def merged(ours: RunRecord, found: MirrorState) -> RunRecord:
         shared = [step for step, count in ours.standing if count <= theirs.rewinds and theirs.admits(step, count)]
         earlier = (copy.manifest for step, copy in found.checkpoints.items() if step < max(shared, default=0))
         further = {(m.progress.step, m.rewinds) for m in earlier if m and belongs(m, theirs)}
-    return replace(ours, standing=tuple(sorted({*ours.standing, *further})))
+    return replace(
+        ours, standing=tuple(sorted({*ours.standing, *further})), generation=max(ours.generation, theirs.generation)
+    )
 
 
 def supersedes(one: Manifest, other: Manifest) -> bool:
-    """Of two saves of one step, whether `one` is the later. Clocks differ by machine, so they come last."""
+    """Of two saves of one step, whether `one` is the later. A clock tells only two saves of one start apart."""
 
-    def order(manifest: Manifest) -> tuple[int, int, float]:
-        return manifest.rewinds, -len(manifest.progress.owed), manifest.created
+    def order(manifest: Manifest) -> tuple[int, int, int, float]:
+        return manifest.rewinds, manifest.generation, -len(manifest.progress.owed), manifest.created
 
     return order(one) > order(other)
+
+
+def tip(manifests: Iterable[Manifest | None], record: RunRecord) -> Manifest | None:
+    """Where the run stands. If a takeover was cut short, there are two lines, and that of the later start counts."""
+    found = [manifest for manifest in manifests if manifest and belongs(manifest, record)]
+    latest = max(
+        found, key=lambda m: (m.generation if m.rewinds >= record.rewinds else -1, m.progress.step), default=None
+    )
+    line = [manifest for manifest in found if latest and lineage.are_on_one_line(manifest, latest)]
+    return max(line, key=lambda manifest: manifest.progress.step, default=None)
+
+
+def outranks(ours: Manifest, theirs: Manifest) -> bool:
+    """Of two lines, the run folder's takes the mirror's place only if it has come further and was not replaced."""
+    return ours.progress.step > theirs.progress.step and ours.generation >= theirs.generation

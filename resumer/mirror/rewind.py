@@ -15,6 +15,7 @@ from resumer.config import recording
 from resumer.errors import CheckpointError, ConfigError, ResumerError, StorageError
 from resumer.mirror import Reporter, reconciling, survey
 from resumer.mirror.address import Address
+from resumer.mirror.claim import Entry
 from resumer.mirror.fetching import Fetch
 from resumer.mirror.link import Link
 from resumer.mirror.publishing import Publisher
@@ -28,6 +29,7 @@ class MirrorRewind:
     def __init__(self, folder: RunFolder, address: Address, reporter: Reporter, obstacle: str | None = None) -> None:
         self._folder, self._address, self._reporter = folder, address, reporter
         self.shown, self.obstacle = address.shown, obstacle
+        self._seen: frozenset[Entry] | None = None
 
     @classmethod
     def as_recorded(cls, folder: RunFolder, reporter: Reporter) -> "MirrorRewind | None":
@@ -61,6 +63,7 @@ class MirrorRewind:
                 Fetch(self._folder, link, found, self._reporter).choose(
                     newest_undamaged, further_steps, may_start_over=True
                 )
+                self._seen = found.claims
             else:
                 self.obstacle = "it holds no run"
         except (StorageError, ConfigError) as error:
@@ -74,7 +77,7 @@ class MirrorRewind:
     def publish(self) -> None:
         try:
             if not self.obstacle:
-                Publisher(self._folder, Link(self._address), None, self._reporter).publish()
+                Publisher(self._folder, Link(self._address), None, self._reporter, self._seen).publish()
         except (ResumerError, OSError) as error:
             self.obstacle = str(error).splitlines()[0].rstrip(".")
 

@@ -1,11 +1,12 @@
 """The few file operations that a mirror needs, on a folder and on an fsspec file system."""
 
+import errno
 import logging
 import os
 import posixpath
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +45,20 @@ class Store(Protocol):
     def remove(self, name: str) -> None:
         """A file or a tree, if it is there."""
 
+    def move(self, source: str, target: str, size: int) -> None:
+        """If `source` is gone, it raises and leaves `target` as it is."""
 
-class FolderStore:
+    def write_via(self, via: str, name: str, chunks: Iterable[bytes], size: int, check: Callable[[], None]) -> None:
+        """Write `name` only if `check` passes, and `via` is not unstaged after that."""
+        self.write(via, chunks, size)
+        check()
+        self.move(via, name, size)
+
+    def unstage(self, via: str) -> None:
+        self.remove(via)
+
+
+class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -81,6 +94,28 @@ class FolderStore:
     def remove(self, name: str) -> None:
         disk.remove(self._root / name)
 
+    def move(self, source: str, target: str, size: int) -> None:
+        try:
+            disk.make_folder((self._root / target).parent)
+            disk.rename(self._root / source, self._root / target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            self.copy(source, target, size)
+            self.remove(source)
+        finally:
+            self._drop_if_empty((self._root / source).parent)
+            self._drop_if_empty((self._root / target).parent)
+
+    def unstage(self, via: str) -> None:
+        self.remove(via)
+        self._drop_if_empty((self._root / via).parent)
+
+    def _drop_if_empty(self, folder: Path) -> None:
+        if folder != self._root:
+            with suppress(OSError):
+                folder.rmdir()
+
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
         path = self._root / name
@@ -92,12 +127,10 @@ class FolderStore:
             disk.rename(partial, path)
         finally:
             disk.remove(partial)
-            if path.parent != self._root:
-                with suppress(OSError):
-                    path.parent.rmdir()  # only if a failure left it empty
+            self._drop_if_empty(path.parent)
 
 
-class UrlStore:
+class UrlStore(Store):
     def __init__(self, address: Address) -> None:
         self._url, self._options = address.for_fsspec()
         protocol = address.protocol.rpartition("::")[2]
@@ -171,10 +204,15 @@ class UrlStore:
         if size <= CHUNK:
             self._system.pipe_file(self._place(name), b"".join(chunks))
             return
-        file = self._system.open(self._place(name), "wb", block_size=block_size(size))
-        try:
+        with self._writing(name, size) as file:
             for chunk in chunks:
                 file.write(chunk)
+
+    @contextmanager
+    def _writing(self, name: str, size: int) -> Iterator[Any]:
+        file = self._system.open(self._place(name), "wb", block_size=block_size(size))
+        try:
+            yield file
             file.close()
         except BaseException:
             with suppress(Exception):
@@ -184,12 +222,36 @@ class UrlStore:
             raise
 
     def copy(self, source: str, target: str, size: int) -> None:
-        """By way of this machine if the service cannot copy. Some cannot for large files, and not all say so."""
+        if not self._is_copied(source, target, size):
+            self._relay(source, target, size)
+
+    def _is_copied(self, source: str, target: str, size: int) -> bool:
+        """By the service. Some cannot for large files, and not all say so."""
         with suppress(Exception):
             self._system.cp_file(self._path(source), self._place(target))
-            if self.files(target) == {target: size}:
-                return
+            return self.files(target) == {target: size}
+        return False
+
+    def _relay(self, source: str, target: str, size: int) -> None:
+        """Copy by way of this machine."""
+        if self.files(source) != {source: size}:
+            raise FileNotFoundError(f"{source} is gone")
         self.write(target, (self.read(source, at, min(at + CHUNK, size)) for at in range(0, size, CHUNK)), size)
+
+    def move(self, source: str, target: str, size: int) -> None:
+        """An object store copies, and SFTP or FTP renames."""
+        if self._is_copied(source, target, size):
+            self._system.rm_file(self._path(source))
+        elif not self._is_renamed(source, target):
+            self._relay(source, target, size)
+            self._system.rm_file(self._path(source))
+        self._drop_folder(posixpath.dirname(source))
+
+    def _is_renamed(self, source: str, target: str) -> bool:
+        with suppress(Exception):
+            self._system.mv(self._path(source), self._place(target))
+            return True
+        return False
 
     def remove(self, name: str) -> None:
         """File by file, since `rm` reads a path as a glob."""

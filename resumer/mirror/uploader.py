@@ -8,6 +8,7 @@ from resumer.errors import ResumerError, StorageError
 from resumer.mirror import Reporter
 from resumer.mirror.link import Link
 from resumer.mirror.publishing import Publisher
+from resumer.runfolder.claim import ReplacedError
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _HURRIED_PAUSE = 1.0, 60.0, 2.0
 
@@ -18,7 +19,15 @@ class Uploader:
     `rest` gives the seconds to wait after an upload, from the seconds that it took.
     """
 
-    def __init__(self, publisher: Publisher, link: Link, reporter: Reporter, rest: Callable[[float], float]) -> None:
+    def __init__(
+        self,
+        publisher: Publisher,
+        link: Link,
+        reporter: Reporter,
+        rest: Callable[[float], float],
+        on_replaced: Callable[[], None],
+    ) -> None:
+        self._on_replaced = on_replaced
         self._publisher, self._link, self._reporter, self._rest = publisher, link, reporter, rest
         self._changed = threading.Condition()
         self._asked = self._served = 0
@@ -72,6 +81,9 @@ class Uploader:
         """False if it is worth trying again."""
         try:
             self._publisher.publish(lambda: self._asked > asked)
+        except ReplacedError:
+            self._on_replaced()
+            return True
         except Exception as error:  # whatever it is, training goes on
             may_pass = isinstance(error, StorageError | OSError)
             self._complain(str(error) if isinstance(error, ResumerError | OSError) else repr(error), may_pass)

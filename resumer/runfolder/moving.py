@@ -74,6 +74,10 @@ class Mover:
             with suppress(FileNotFoundError):
                 disk.rename(path / manifests.NAME, bin_of(path) / manifests.NAME)
         self._half_deleted.append(path)
+        self.free_room()
+
+    def free_room(self) -> None:
+        """Of deleted checkpoints, but for one that is being read and would be emptied."""
         for done in [p for p in self._half_deleted if p != self.being_read or not self.abilities.may_have_trash]:
             self._half_deleted.remove(done)
             self.clear_unfinished(done)

@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resumer.checkpoint import disk, records
+from resumer.checkpoint import disk, lineage, records
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
@@ -40,9 +40,14 @@ def record_of(folder: RunFolder) -> RunRecord:
     return RunRecord(run_id=uuid.uuid4().hex)
 
 
-def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Path:
-    """Rewind to `target`, a checkpoint of the run or one set aside; None starts over. Gives the set-aside folder."""
+def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str, count: int | None = None) -> Path:
+    """Rewind to `target`, a checkpoint of the run or one set aside; None starts over. Gives the set-aside folder.
+
+    `count` is the run's number of rewinds afterwards, if that is not one more.
+    """
     present, record = folder.steps(), record_of(folder)
+    if count is not None:
+        record = replace(record, rewinds=count - 1)
     ids = _checkpoint_ids(folder)
     leaving = [step for step in present if target is None or step > target.step]
     source, returning = None, []
@@ -50,6 +55,7 @@ def rewind(folder: RunFolder, target: StoredCheckpoint | None, label: str) -> Pa
         source = _origin(folder, target)
         ancestors = _read_note(source)
         shared = {step for step, rewinds in ids if (step, rewinds) in ancestors and step < target.step}
+        shared = {step for step in shared if _leads_to(present.get(step), target)}  # two lines may have equal ids
         leaving = [step for step in present if step not in shared]
         siblings = {step_of(path.name) for path in source.iterdir() if _readable(path)}
         returning = [step for step in siblings if step is not None and step <= target.step and step not in shared]
@@ -125,6 +131,10 @@ def _free_name(folder: RunFolder, number: int, label: str) -> str:
     while (folder.set_aside / f"{number:04d}-{label}").exists():
         number += 1
     return f"{number:04d}-{label}"
+
+
+def _leads_to(path: Path | None, target: StoredCheckpoint) -> bool:
+    return bool(path and (found := _readable(path)) and lineage.leads_to(found.manifest, target.manifest))
 
 
 def _readable(path: Path) -> StoredCheckpoint | None:

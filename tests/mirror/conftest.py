@@ -5,6 +5,7 @@ import pytest
 
 from resumer.mirror import link, uploader
 from tests.mirror import servers
+from tests.mirror.machines import Machine
 from tests.mirror.mirrors import Faulty
 
 
@@ -19,6 +20,14 @@ def _short_pauses(monkeypatch):
 def url(tmp_path):
     """The folder `mirror`, reached through fsspec with a login."""
     return f"faulty://alice:hunter2@host{tmp_path}/mirror"
+
+
+@pytest.fixture
+def machines(url):
+    machines = [Machine(name, url) for name in "ab"]
+    yield machines
+    for machine in machines:
+        machine.kill()
 
 
 @pytest.fixture

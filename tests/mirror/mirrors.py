@@ -71,6 +71,10 @@ class Faulty(LocalFileSystem):
     def cp_file(self, source, target, **options):
         raise NotImplementedError  # as over SFTP
 
+    def mv(self, source, target, **options):
+        self.before("move", source)
+        return super().mv(source, target, **options)
+
     def rm_file(self, path):
         self.before("remove", path)
         return super().rm_file(path)

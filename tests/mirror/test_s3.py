@@ -161,3 +161,22 @@ def test_oss_is_refused_with_a_way_round_that_the_client_takes(server):
     options = str(raised.value).rpartition("aliyuncs.com")[2]
     config = Link(Address(server.url + options))._store._system.connect().meta.config
     assert (config.s3, config.signature_version) == ({"addressing_style": "virtual"}, "s3")
+
+
+@pytest.mark.parametrize("size", [100, CHUNK + 3], ids=["in one piece", "in parts"])
+@pytest.mark.parametrize("name", ["server", "strict_server"])
+def test_an_upload_that_had_passed_its_check_cannot_be_completed_after_a_takeover(request, name, size):
+    server = request.getfixturevalue(name)
+    link = Link(Address(getattr(server, "narrow_url", server.url).replace("run?", f"run/{size}?")))
+    new_owner = link.under("new", lambda: None)
+
+    def take_over_while_frozen():
+        (staged,) = link.files("owner")
+        new_owner.unstage(staged)
+        new_owner.put("file", b"the new owner's")
+
+    with pytest.raises(StorageError):
+        link.under("old", take_over_while_frozen).write("file", [bytes(size)], size)
+    assert (link.files("file"), link.files("owner")) == ({"file": 15}, {})
+    new_owner.write("file", [data := os.urandom(size)], size)
+    assert (b"".join(link.chunks("file", size)), link.files("owner")) == (data, {})
