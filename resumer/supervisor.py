@@ -38,8 +38,8 @@ class Supervisor:
     ...         sv.step(loss=loss)
 
     `model` and `optimizer` are each one object or a dict of them; `program` stands in for both in a static graph.
-    `track` names further objects that have `state_dict` and `set_state_dict`. The other keywords are the config's
-    keys and sections of the same names.
+    `track` names further objects of any kind: what training changes in them comes back. The other keywords are the
+    config's keys and sections of the same names.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class Supervisor:
     @property
     def state(self) -> dict[Any, Any]:
         """Your own values. They are saved, and come back with their types."""
-        return self._engine.live.user.state
+        return self._engine.live.objects.state
 
     @property
     def resumed_from(self) -> Checkpoint | None:

@@ -46,6 +46,15 @@ class Samples(paddle.io.Dataset):
 class Toy(resumer.Trainer):
     """44 samples in batches of 8: six steps an epoch, the last of them short. `seen` lists each step's indices."""
 
+    @property
+    def seen(self):
+        """Of this start alone, as a private attribute is not saved."""
+        return self._seen
+
+    @seen.setter
+    def seen(self, steps):
+        self._seen = steps
+
     def build_model(self):
         self.seen = []
         return Net(**self.config.model)

@@ -3,19 +3,18 @@
 from resumer.check.findings import Fault, Findings
 
 _GLOBAL_DRAWS = "Draw from np.random, random or paddle directly: resumer seeds those by the position in the run."
+NOT_SAVED = "Keep what changes in self.state, or in an attribute without a leading _, as data or in plain objects."
 _REMEDIES: dict[Fault, str] = {
-    "unseeded generator": f"{_GLOBAL_DRAWS} A fixed seed of your own would repeat, but not survive a resume.",
-    "own generator": f"A generator of your own starts over at every start. {_GLOBAL_DRAWS} "
-    "If you need a Generator, make one where you use it: np.random.default_rng(np.random.randint(2**31)).",
+    "unseeded generator": f"Give it a seed, such as np.random.randint(2**31) in a build hook. Or: {_GLOBAL_DRAWS}",
+    "own generator": f"Keep it in an attribute without a leading _, or in the dataset. Or: {_GLOBAL_DRAWS}",
     "built differently": "Build it the same way at every start: sort listings and sets, split with np.random or a "
     "fixed seed, keep the clock and hash() out of it, and train on data that nothing is writing to.",
-    "not saved": "Keep what changes in self.state, which is saved. Or give its object state_dict() and "
-    "set_state_dict() that cover it, and make that a callback, the dataset, or an attribute without a leading _.",
+    "not saved": NOT_SAVED,
     "overwritten": "The checkpoint brought this back, and on_start then changed it. "
     "on_start runs at every start: set first values in build_model, or only while self.global_step is 0.",
 }
 _UNSEEDED_DATA = (
-    "Look in the dataset and in collate for a generator made without a seed, such as np.random.default_rng(), "
+    "Look in the dataset and in collate for a generator that is made anew for each sample without a seed, "
     f"for the clock, and for files that change. {_GLOBAL_DRAWS}"
 )
 _UNSEEDED_STEP = (

@@ -32,8 +32,9 @@ def of_resume(first: Trace, second: Trace, stopped: Trace, resumed: Trace, so_fa
     harmless = set(_unequal(first.at_end, second.at_end))
     lost = [suspect for suspect in _lost(stopped, resumed) if suspect.name not in harmless]
     lasting = set(_unequal(first.at_end, resumed.at_end))
-    if difference is None:  # what each step sets anew, such as the last loss, is not worth a word
-        return replace(so_far, unsaved=tuple(suspect.name for suspect in lost if suspect.name in lasting))
+    if difference is None:
+        unsaved = [*(suspect.name for suspect in lost if suspect.name in lasting), *first.unsaved]
+        return replace(so_far, unsaved=tuple(dict.fromkeys(unsaved)))
     if difference.kind.endswith("batch") and not any(suspect.name.startswith(_DATASETS) for suspect in lost):
         generators = [name for name, value in stopped.at_end.items() if value.is_generator]
         # A worker draws from its own copy, so nothing was seen to change.

@@ -5,7 +5,7 @@ from textwrap import fill, indent
 
 from rich.text import Text
 
-from resumer.check.advice import remedies
+from resumer.check.advice import NOT_SAVED, remedies
 from resumer.check.findings import Coverage, Difference, Fault, Findings
 from resumer.wording import counted, listing
 
@@ -102,8 +102,8 @@ def _suspects(findings: Findings) -> Text:
 def _notes(findings: Findings) -> Iterator[str]:
     if findings.unsaved:
         yield (
-            f"Lost at a resume, with no effect in these steps: {listing(findings.unsaved, _MOST_LISTED)}. "
-            "What steers training later on belongs in self.state."
+            f"Changed and not saved, with no effect at this stop: {listing(findings.unsaved, _MOST_LISTED)}. "
+            "If any of it steers training, a stop at another step changes the result. " + NOT_SAVED
         )
     if findings.varying:
         names = listing(findings.varying, _MOST_LISTED)

@@ -41,6 +41,8 @@ class Trace:
     at_end: dict[str, Print] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)
     """Those of the attributes that a checkpoint holds for certain."""
+    unsaved: list[str] = field(default_factory=list)
+    """What has changed at any time, and is in no checkpoint."""
     mistake: str | None = None
     """The ConfigError that ended the start, in place of all else."""
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 from resumer.check import planning
@@ -14,6 +15,8 @@ from resumer.engine.observer import Observer, RunView
 from resumer.engine.rules import VALIDATION
 from resumer.metrics.means import floats
 from resumer.state.part import Captured
+from resumer.state.walk.kinds import Kind as ObjectKind
+from resumer.state.walk.kinds import own_dict
 from resumer.trainer import Trainer, construction_of
 
 
@@ -23,6 +26,7 @@ class Tracer(Observer):
         self.trace = Trace(planned_end=assignment.end)
         self._batches_per_epoch: int | None = None
         self._step_ends: list[float] = []
+        self._unsaved_at_start: dict[str, Print] = {}
         self._construction.probe.observers.append(self)
         self._construction.probe.validation_batches = planning.VALIDATION_BATCHES
 
@@ -37,6 +41,7 @@ class Tracer(Observer):
         self._construction.probe.validate_also_at.add(begin + planning.EARLY_VALIDATION)
         self._plan()
         trace.at_start = self._attributes(run.capture())
+        self._unsaved_at_start = self._out_of_reach()
         if not assignment.resumes:
             self._note(trace.first_step, "tensor", _tensors(run.capture()))
 
@@ -55,8 +60,9 @@ class Tracer(Observer):
         if run.progress.epoch > run.progress.epoch_before:
             trace.epoch_ends.append(step)
         self._note(step, "metric", {name: fingerprint(value) for name, value in floats(metrics).items()})
-        self._note(step, "value", _values(captured))
+        self._note(step, "value", _values(captured, self._trainer.state))
         self._note(step, "tensor", _tensors(captured))
+        self._note_unsaved()
         self._step_ends.append(time.monotonic())
         self._plan()
         if step == (self._assignment.stop or trace.planned_end):
@@ -68,6 +74,31 @@ class Tracer(Observer):
 
     def on_end(self, run: RunView) -> None:
         self.trace.at_end = self._attributes(run.capture())
+        self._note_unsaved()
+
+    def _out_of_reach(self) -> dict[str, Print]:
+        """What a checkpoint's walk does not follow: private attributes, globals, closures, and what is too large."""
+        built, baseline = self._construction.built, self._construction.built.live.objects.tracker.baseline
+        owners = {"self": self._trainer} | {type(each).__name__: each for each in built.callbacks.values()}
+        roots = {
+            f"{o}.{name}": v for o, owner in owners.items() for name, v in own_dict(owner).items() if name[0] == "_"
+        }
+        roots |= _shared_by(type(self._trainer), type(built.train_data.dataset))
+        followed = {
+            key for key, node in baseline.nodes.items() if type(node.kind) is not ObjectKind or node.parent is None
+        }
+        found = dict(walk(roots, skipping=followed))
+        for node in baseline.nodes.values():
+            found |= dict(walk({node.name: node.value}, followed)) if type(node.value) is FunctionType else {}
+        return found | {node.name: fingerprint(node.value) for node in baseline.unwatched}
+
+    def _note_unsaved(self) -> None:
+        """After a capture, which has found what it cannot hold."""
+        before, now = self._unsaved_at_start, self._out_of_reach()
+        changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+        changed = [name for name in changed if not now.get(name, Print("")).is_generator or name.startswith("self.")]
+        lost = [loss.name for loss in self._construction.built.live.objects.tracker.losses]
+        self.trace.unsaved = list(dict.fromkeys([*self.trace.unsaved, *changed, *lost]))
 
     def _plan(self) -> None:
         """Choose the length once the pace is known, and have the step before the last validated."""
@@ -91,18 +122,18 @@ class Tracer(Observer):
         roots = datasets | samplers | callbacks | own
         roots |= _shared_by(type(trainer), *map(type, datasets.values()))
         saved = dict(walk({"self.state": trainer.state})) | _tensors(captured)
-        self.trace.saved = sorted({*self.trace.saved, *saved})
-        return dict(walk(roots, skipping=(trainer, trainer.state, self))) | saved
+        self.trace.saved = sorted({*self.trace.saved, *saved, *captured.values["objects"]})
+        return dict(walk(roots, skipping={id(trainer.state), *map(id, built.live.layers.tensors().values())})) | saved
 
 
 def _tensors(captured: Captured) -> dict[str, Print]:
     return {name: of_blob(blob) for name, blob in captured.tensors.items()}
 
 
-def _values(captured: Captured) -> dict[str, Print]:
+def _values(captured: Captured, state: Mapping[Any, Any]) -> dict[str, Print]:
     values = captured.values
     tracked = {f"{name}.state_dict()": value for name, value in values["tracked"].items()}
-    return dict(walk({"self.state": values["state"]} | tracked | values["rates"]))
+    return dict(walk({"self.state": state} | tracked | values["rates"]))
 
 
 def _contents(batch: Batch, feed: Feed, where: str) -> dict[str, Print]:

@@ -8,6 +8,10 @@ from resumer.checkpoint.manifest import Manifest
 from resumer.checkpoint.stored import StoredCheckpoint
 
 Form = tuple[str, tuple[int, ...]]  # dtype, shape
+REBUILD_ADVICE = (
+    "To resume, repeat the change in the Trainer's before_restore(self, saved). "
+    "With a loop of your own, do so before the Supervisor: resumer.latest_checkpoint() tells the step."
+)
 
 
 @dataclass(frozen=True)

@@ -72,3 +72,4 @@ class Progress:
     edited_at: tuple[int, ...] = ()
     milestones: tuple[int, ...] = ()  # saved for a `keep_every` in epochs or time
     passed_over: tuple[PassedOver, ...] = ()
+    reshaped: bool = False  # the model has tensors now that the code did not build so

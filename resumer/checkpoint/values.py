@@ -16,7 +16,18 @@ from resumer.errors import ConfigError
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[Any, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
-_MAX_DEPTH = 64
+_MAX_DEPTH = 150
+
+
+@dataclass(frozen=True)
+class Tag:
+    """Stands for a value that is no plain data, such as an object, and holds plain data about it. Needs format 2."""
+
+    name: str
+    parts: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return f"<{self.parts[0].partition(':')[2] if self.name in ('object', 'fixed') else self.name}>"
 
 
 @dataclass
@@ -42,6 +53,12 @@ class Encoder:
 
     def _tagged(self, value: Any, path: tuple[object, ...]) -> tuple[Any, ...]:
         kind = type(value)
+        if kind is Tag:
+            return (
+                "tag",
+                value.name,
+                *(self.encode(part, (*path, n) if n else path) for n, part in enumerate(value.parts)),
+            )
         if kind in (float, complex):
             return kind.__name__, repr(value)
         if kind is bytes:
@@ -82,8 +99,7 @@ def _refusal(path: tuple[object, ...], problem: str) -> ConfigError:
     root, *keys = path[1:] if path[0] == "tracked" else path
     return ConfigError(
         f"{root}{''.join(f'[{key!r}]' for key in keys)} {problem}, which a checkpoint cannot hold.\n"
-        "It holds numbers, text, bytes, NumPy values, tensors, and lists, tuples, sets and dicts of these. "
-        "Give anything else state_dict() and set_state_dict(), and track it."
+        "It holds numbers, text, bytes, NumPy values, tensors, and lists, tuples, sets and dicts of these."
     )
 
 
@@ -101,6 +117,7 @@ def decode(data: Any, load: Callable[[str, bool], Any]) -> Any:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(first))
     readers: dict[str, Callable[[], Any]] = {
+        "tag": lambda: Tag(first, tuple(rest)),
         "float": lambda: float(first),
         "complex": lambda: complex(first),
         "bytes": lambda: base64.b64decode(first),

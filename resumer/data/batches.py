@@ -1,13 +1,17 @@
 """A batch, the position that it leads to, and the loading of this rank's micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from resumer.data import collation, fingerprints, seeding, slots
+from resumer.data.generators import OwnGenerators
 from resumer.data.recipe import Arrays, Recipe
+from resumer.distributed.group import Ranks
+from resumer.errors import ConfigError
+from resumer.state.stateful import has_state
 
 
 class Position(NamedTuple):
@@ -58,9 +62,17 @@ class Loader:
     rank: int = 0
     ranks: int = 1
     stand_in: bool = False  # give a rank that is left empty the first micro-batch, for loops that must have one
+    generators: OwnGenerators = field(default_factory=lambda: OwnGenerators({}))
+
+    @classmethod
+    def of(cls, recipe: Recipe, name: str, seed: int, ranks: Ranks, stand_in: bool) -> "Loader":
+        keeps_its_own = type(recipe.dataset) is Arrays or (recipe.is_stream and has_state(recipe.dataset))
+        generators = OwnGenerators({"dataset": None if keeps_its_own else recipe.dataset, "collate": recipe.collate})
+        return cls(recipe, name, seed, ranks.rank, ranks.size, stand_in, generators)
 
     def seed_for(self, purpose: str, epoch: int, offset: int) -> None:
-        seeding.seed_for(self.seed, purpose, self.name, epoch, offset)
+        seeding.seed(value := seeding.derive(self.seed, purpose, self.name, epoch, offset))
+        self.generators.seed(value, occasion=(epoch, purpose in ("set_epoch", "order", "open")))
 
     def load(self, at: Position, items: Sequence[Any], last: bool) -> Batch:
         """`items` are indices, or a stream's samples."""
@@ -82,6 +94,14 @@ class Loader:
         if type(dataset) is Arrays and recipe.collate is None:
             return Piece(dataset[np.asarray(items)], offset, len(items))
         self.seed_for("load", at.epoch, offset)
+        piece = self._loaded(offset, items)
+        if not recipe.is_stream and self.generators.have_grown():
+            self.seed_for("load", at.epoch, offset)
+            return self._loaded(offset, items)
+        return piece
+
+    def _loaded(self, offset: int, items: Sequence[Any]) -> Piece:
+        recipe, dataset = self.recipe, self.recipe.dataset
         items = items.tolist() if isinstance(items, np.ndarray) else list(items)
         if recipe.is_stream:
             samples = items
@@ -91,5 +111,11 @@ class Loader:
                 return Piece(collation.to_host(samples), offset, len(items))
         else:
             samples = [dataset[index] for index in items]
+        if not recipe.collate and any(holes := [sample is None for sample in samples]):
+            which = f"{offset + holes.index(True)} of the stream" if recipe.is_stream else items[holes.index(True)]
+            raise ConfigError(
+                f"cannot make a batch: sample {which} is None. "
+                "Have the dataset give another sample in its place, or give your own collate, which leaves it out."
+            )
         data = collation.to_host(recipe.collate(samples)) if recipe.collate else collation.collate(samples, slots.empty)
         return Piece(data, offset, len(items))

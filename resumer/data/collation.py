@@ -28,6 +28,10 @@ def collate(samples: Sequence[Any], empty: Callable[..., np.ndarray] | None = No
     `empty` makes the arrays to stack into.
     """
     first = samples[0]
+    if first is not None and any(sample is None for sample in samples):
+        raise ConfigError(
+            f"cannot make a batch: {where} is None in some samples. Fill it in, or give your own collate."
+        )
     try:
         if isinstance(first, str | bytes | None):
             return list(samples)

@@ -6,11 +6,18 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-from resumer.data import orders, seeding, streams
+from resumer.config.edits import Edit
+from resumer.data import likeness, orders, seeding, streams
 from resumer.data.batches import Batch, Loader, Position
+from resumer.data.generators import OwnGenerators
 from resumer.data.workers import Workers
 from resumer.errors import ConfigError
-from resumer.state.tracked import has_state, set_state
+from resumer.state import tracker
+from resumer.state.objects import Objects
+from resumer.state.part import Remark
+from resumer.state.stateful import has_state, set_state
+from resumer.state.tracker import Tracker
+from resumer.state.walk.baseline import DATA, Root
 
 
 class Feed:
@@ -27,6 +34,24 @@ class Feed:
         count = min(self._recipe.workers, 1) if self._recipe.is_stream else self._recipe.workers
         self._workers = Workers(count, self._recipe.prepare_worker)
         self.position = Position()
+        self.seeds_generators = True
+        self._announced: int | None = None  # the latest epoch that the dataset's set_epoch was told of
+        self._tracker: Tracker | None = None
+        self._memory: streams.StreamMemory | None = None
+        self._likeness = ""
+
+    def begin(self, objects: Objects) -> None:
+        """Note how the data is built, before anything is restored."""
+        recipe = self._recipe
+        roots = recipe.roots(self._what)
+        if is_replayed := recipe.is_stream and self._keeper is None:
+            roots[self._what] = roots[self._what]._replace(kind=None)
+        self._tracker, self._likeness = objects.tracker_for(roots), likeness.of(recipe.dataset)
+        self._memory = streams.StreamMemory(self._tracker) if is_replayed else None
+
+    def leave_generators_alone(self) -> None:
+        """For a run that was begun when only the global generators were seeded, and must draw as it would have."""
+        self.seeds_generators, self.loader = False, replace(self.loader, generators=OwnGenerators({}))
 
     def _live_state(self) -> Any:
         return None if self._keeper is None else deepcopy(self._keeper.state_dict())
@@ -43,7 +68,8 @@ class Feed:
     def return_to(self, position: Position) -> None:
         self.pause()
         self.position = position
-        self._set_state(position.state)
+        if not (self._sampled and self._sampled.has_drawn(position.epoch)):
+            self._set_state(position.state)
 
     def recut(self, **sizes: Any) -> None:
         """Go on from here with other sizes in the recipe."""
@@ -53,16 +79,56 @@ class Feed:
             self.loader = replace(self.loader, recipe=self._recipe)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.here()._asdict() | {"origin": self._origin, "batch_size": self._recipe.batch_size}
+        at = self.here()
+        return at._asdict() | {
+            "origin": self._origin,
+            "batch_size": self._recipe.batch_size,
+            "seeds_generators": self.seeds_generators,
+            "announced": self._announced,
+            "likeness": self._likeness,
+            "sampler": self._sampled and self._sampled.state_dict(at.epoch),
+            "objects": self._tracker.records() if self._tracker else {},
+            "began_as": self._memory.began_as if self._memory and at.offset else None,
+        }
 
-    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def take_over(self, earlier: "Feed") -> None:
+        """Go on where another feed of this start has got to. Its dataset may be this one's, as it is by now."""
+        if is_same := earlier._recipe.dataset is self._recipe.dataset:
+            self._tracker, self._memory, self._likeness = earlier._tracker, earlier._memory, earlier._likeness
+        saved = earlier.state_dict() | {"objects": None, "likeness": self._likeness}
+        self.set_state_dict(saved if is_same else saved | {"announced": None, "began_as": None, "sampler": None})
+
+    @property
+    def has_begun(self) -> bool:
+        return self._tracker is not None
+
+    def set_state_dict(self, saved: Mapping[str, Any]) -> list[Edit | Remark]:
+        said: list[Edit | Remark] = []
+        if self._tracker and saved.get("objects") is not None:
+            self._tracker.undo()
+            said += self._tracker.restore(saved["objects"])
+        if self._sampled:
+            self._sampled.forget()
         self.return_to(Position(**{field: saved[field] for field in Position._fields}))
-        self._origin = self._origin if saved["origin"] is None else saved["origin"]
+        self._origin, self._announced = (
+            self._origin if saved["origin"] is None else saved["origin"],
+            saved.get("announced"),
+        )
+        if self._sampled:
+            is_resized = saved["batch_size"] != self._recipe.batch_size
+            self._sampled.set_state_dict(saved.get("sampler"), self.position.epoch, is_resized)
+        if self._memory:
+            self._memory.began_as = saved.get("began_as")
+        if not saved.get("seeds_generators"):
+            self.leave_generators_alone()
+        if saved.get("likeness", self._likeness) != self._likeness and saved["length"] == self.length():
+            said.append(Remark(f"{self._what} differs from what the checkpoint was trained on"))
         if self._recipe.is_stream and self._keeper is None and self.position.offset:
             self._say(
                 f"{self._what} has no state_dict(), so its first {self.position.offset:,} samples "
                 "of this epoch are read again and dropped"
             )
+        return said
 
     def reconcile(self) -> bool:
         """Begin a new epoch if the saved one cannot go on. Says whether the dataset's length has changed."""
@@ -72,6 +138,8 @@ class Feed:
         length = self.length()
         changed = None not in (at.length, length) and at.length != length
         if changed:
+            if self._sampled:
+                self._sampled.forget()
             self._say(f"the length of {self._what} changed: {at.length} → {length}; a new epoch begins")
         if at.offset and (changed or self.batches_left() == 0):
             self.position = Position(at.epoch + 1, length=length)
@@ -85,6 +153,9 @@ class Feed:
 
     def rewind(self) -> None:
         """Go back to the very start."""
+        if self._sampled:
+            self._sampled.forget()
+        self._announced = None
         self.return_to(Position(state=self._origin))
 
     def length(self) -> int | None:
@@ -152,9 +223,16 @@ class Feed:
             self._epoch = None
 
     def _set_epoch(self, epoch: int) -> None:
-        if self._recipe.has_epochs and hasattr(self._recipe.dataset, "set_epoch"):
-            self.loader.seed_for("set_epoch", epoch, 0)
-            self._recipe.dataset.set_epoch(epoch)
+        """A second call for one epoch makes again what could not be saved, and leaves the rest as it was."""
+        recipe = self._recipe
+        if not recipe.has_epochs or not hasattr(recipe.dataset, "set_epoch"):
+            return
+        is_repeated = epoch == self._announced and not recipe.is_stream
+        put_back = tracker.keep({"dataset": Root(recipe.dataset, None, DATA)}) if is_repeated else lambda: None
+        self.loader.seed_for("set_epoch", epoch, 0)
+        recipe.dataset.set_epoch(epoch)
+        put_back()
+        self._announced = epoch
 
     def _begun(self, at: Position) -> Position:
         order = seeding.derive(self.loader.seed, "order", self.loader.name, at.epoch) if self._recipe.shuffle else None
@@ -164,7 +242,11 @@ class Feed:
         recipe, is_start = self._recipe, at.offset == 0
         if recipe.is_stream and is_start:
             self._set_state(self._live_state())  # as a resume does, in case the call itself matters to the stream
+        bring_back = self._memory.go_back() if self._memory and not is_start else None
+        if self._memory and is_start:
+            self._memory.begin_epoch()
         self._set_epoch(at.epoch)
+        put_back = streams.keep_lists(recipe.dataset) if recipe.is_stream and self._keeper is None else lambda: None
         if is_start:
             at = self._begun(at)
         work: Callable[..., Any]
@@ -176,8 +258,11 @@ class Feed:
             indices = self._sampled.batches(at) if self._sampled else orders.computed(recipe, at)
             work, tasks = self.loader.load, _tasks(at._replace(state=None), indices)
         batches = self._workers.results(work, tasks) if self._workers.count else (work(*t) for t in tasks)
-        put_back = streams.keep_lists(recipe.dataset) if recipe.is_stream and self._keeper is None else lambda: None
         try:
+            if bring_back and not self._workers.count and isinstance(work, streams.StreamReader):
+                work.open()
+            if bring_back:
+                bring_back()
             for batch in iter(lambda: next(batches, None), None):
                 keeps_state = self._sampled and batch.after.offset
                 yield batch._replace(after=batch.after._replace(state=at.state)) if keeps_state else batch

@@ -11,11 +11,13 @@ from resumer.data.batches import Batch, Loader, Position
 from resumer.data.feed import Feed
 from resumer.data.recipe import Recipe
 from resumer.distributed.group import Ranks
-from resumer.state.part import Captured, Fresh, Part, Saved
+from resumer.state.objects import Objects
+from resumer.state.part import Captured, Fresh, Part, Remark, Saved
 
 
 class Feeds(Part):
-    def __init__(self, config: Config, ranks: Ranks, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, ranks: Ranks, say: Callable[[str], None], objects: Objects | None) -> None:
+        self._objects, self._has_begun = objects, False
         self._config, self._ranks, self._say = config, ranks, say
         self._feeds: dict[str, Feed] = {}
         self._unbound: dict[str, Any] = {}  # saved positions of streams that this start has not asked for yet
@@ -32,19 +34,30 @@ class Feeds(Part):
     def __getitem__(self, name: str) -> Feed:
         return self._feeds[name]
 
-    def bind(self, name: str, recipe: Recipe, stand_in: bool) -> tuple[Feed, list[Edit]]:
-        """A feed at the position of its name, and how its batch size was edited."""
-        feed = Feed(Loader(recipe, name, self._config.seed, self._ranks.rank, self._ranks.size, stand_in), self._say)
-        saved = self._unbound.pop(name, None)
-        if earlier := self._feeds.get(name):
+    def begin(self) -> None:
+        """Once the objects have been noted. A stream that is bound later is noted then."""
+        self._has_begun = True
+        for feed in self._feeds.values():
+            self._note(feed)
+
+    def _note(self, feed: Feed) -> None:
+        if self._objects and self._has_begun and not feed.has_begun:
+            feed.begin(self._objects)
+
+    def bind(self, name: str, recipe: Recipe, stand_in: bool) -> tuple[Feed, list[Edit | Remark]]:
+        """A feed at the position of its name, and what is news about it."""
+        feed = Feed(Loader.of(recipe, name, self._config.seed, self._ranks, stand_in), self._say)
+        saved, earlier, said = self._unbound.pop(name, None), self._feeds.get(name), []
+        if earlier:
             earlier.close()
-            feed.set_state_dict(earlier.state_dict())
-        elif saved:
-            feed.set_state_dict(saved)
-        elif not name:
+            feed.take_over(earlier)
+        self._note(feed)
+        if saved:
+            said = feed.set_state_dict(saved)
+        elif not name and not earlier:
             feed.skip(self._head_start)
         self._feeds[name], self._unchecked[name] = feed, None
-        return feed, self.edits(name, saved)
+        return feed, [*self.edits(name, saved), *said]
 
     def edits(self, name: str, saved: Mapping[str, Any] | None) -> list[Edit]:
         now = self._feeds[name].loader.recipe.batch_size
@@ -105,19 +118,21 @@ class Feeds(Part):
         return Horizon(steps, epochs, per_epoch)
 
     def capture(self) -> Captured:
-        return Captured({"streams": self._unbound | {name: feed.state_dict() for name, feed in self._feeds.items()}})
+        streams = self._unbound | {name: feed.state_dict() for name, feed in self._feeds.items()}
+        return Captured({"streams": streams}, needs_format_2=any(saved.get("objects") for saved in streams.values()))
 
-    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit | Remark]:
+        said: list[Edit | Remark] = []
         positions = saved.values["streams"]
         self._unbound = {name: position for name, position in positions.items() if name not in self._feeds}
         self._unchecked = dict.fromkeys(self._feeds)
         for name, feed in self._feeds.items():
             if name in positions:
-                feed.set_state_dict(positions[name])
+                said += feed.set_state_dict(positions[name])
             else:
                 feed.rewind()
         edits = self.edits("", positions.get("")) if self.main else []
-        return [replace(edit, key="train.batch_size") for edit in edits]
+        return [*(replace(edit, key="train.batch_size") for edit in edits), *said]
 
     @property
     def are_in_use(self) -> bool:

@@ -3,9 +3,9 @@
 import io
 import pickle
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from itertools import count, islice
+from itertools import accumulate, chain, count, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,11 @@ import numpy as np
 from resumer.data import permutation
 from resumer.data.batches import Loader, Position
 from resumer.data.recipe import Recipe
-from resumer.state.tracked import has_state, set_state
+from resumer.state import tracker
+from resumer.state.stateful import has_state, set_state
+from resumer.state.walk import atoms
+from resumer.state.walk.baseline import Root
+from resumer.state.walk.kinds import OPAQUE
 
 _BLOCK = 4096  # indices that are computed, or drawn from a sampler, at a time
 
@@ -33,21 +37,66 @@ def computed(recipe: Recipe, at: Position) -> Iterator[Sequence[int]]:
 
 
 class SampledOrder:
-    """The user's sampler, drawn again from the start of the epoch under the same seeds. No sample is loaded for it."""
+    """The user's sampler. An epoch's order is saved, or if that is too long, drawn again under the same seeds."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._sampler = loader, loader.recipe.sampler
         self._has_state = has_state(self._sampler)
         self._pristine = None if self._has_state else self._attributes()
-        self._epochs_drawn = 0
+        self._epochs_drawn, self._keeps_order = 0, loader.recipe.keeps_order
+        self._kept: tuple[int, list[Any]] | None = None  # an epoch, and its order
 
-    def batches(self, at: Position) -> Iterator[Sequence[Any]]:
+    def has_drawn(self, epoch: int) -> bool:
+        """The sampler is then free to go on from its present state."""
+        return self._kept is not None and self._kept[0] == epoch
+
+    def forget(self) -> None:
+        self._kept = None
+
+    def state_dict(self, epoch: int) -> dict[str, Any] | None:
+        if not self._keeps_order:
+            return None
+        order = (
+            _packed(self._kept[1], self._loader.recipe.sampler_batches)
+            if self._kept and self.has_drawn(epoch)
+            else None
+        )
+        own = deepcopy(self._sampler.state_dict()) if self._has_state and order else None
+        return {"epochs_drawn": self._epochs_drawn, "order": order, "own": own}
+
+    def set_state_dict(self, saved: Mapping[str, Any] | None, epoch: int, is_resized: bool) -> None:
+        """`is_resized` says that the batch size was edited."""
+        self._kept, recipe = None, self._loader.recipe
+        if not saved or not self._keeps_order:
+            return
+        if not self._has_state and self._pristine is None:  # it holds something that the walk cannot see into
+            put_back = tracker.keep({"sampler": Root(self._sampler)}, {id(recipe.dataset): OPAQUE})
+            self._catch_up(saved["epochs_drawn"])
+            put_back()
+        self._epochs_drawn = saved["epochs_drawn"]
+        if saved["order"]:
+            self._kept = epoch, _unpacked(saved["order"], recipe.sampler_batches, recipe.batch_size, is_resized)
+            if self._has_state:
+                set_state(self._sampler, deepcopy(saved["own"]))
+
+    def _order(self, at: Position) -> Iterator[Any]:
+        if self._kept and self.has_drawn(at.epoch):
+            return iter(self._kept[1])
         if self._has_state and at.state is not None:
             set_state(self._sampler, deepcopy(at.state))
         else:
             self._catch_up(at.epoch)
-        self._epochs_drawn = at.epoch + 1
-        recipe, drawn = self._loader.recipe, self._draw(at.epoch)
+        self._epochs_drawn, drawn = at.epoch + 1, self._draw(at.epoch)
+        if not self._keeps_order:
+            return drawn
+        order = list(islice(drawn, 2 * len(self._sampler) + _BLOCK))  # an endless sampler may claim a length
+        if (following := next(drawn, None)) is not None:
+            return chain(order, [following], drawn)
+        self._kept = at.epoch, order
+        return iter(order)
+
+    def batches(self, at: Position) -> Iterator[Sequence[Any]]:
+        recipe, drawn = self._loader.recipe, self._order(at)
         if recipe.sampler_batches:
             skip = at.offset
             for batch in drawn:  # by samples, in case the sampler's batches were edited
@@ -100,3 +149,22 @@ class SampledOrder:
         except Exception:  # whatever it holds, it then only counts as changing
             return None
         return buffer.getvalue()
+
+
+def _packed(order: list[Any], has_batches: bool) -> dict[str, Any] | None:
+    """None for indices that are no plain data."""
+    indices: Any = [index for batch in order for index in batch] if has_batches else order
+    if all(issubclass(kind, int | np.integer) for kind in set(map(type, indices))):
+        indices = np.array(indices, np.int32 if max(indices, default=0) < 2**31 else np.int64)
+    elif not all(atoms.is_native(tuple(index) if type(index) is list else index) for index in indices):
+        return None
+    return {"indices": indices, "sizes": np.array(list(map(len, order)), np.int32) if has_batches else None}
+
+
+def _unpacked(saved: Mapping[str, Any], has_batches: bool, batch_size: int, is_resized: bool) -> list[Any]:
+    indices = saved["indices"].tolist() if isinstance(saved["indices"], np.ndarray) else saved["indices"]
+    if not has_batches:
+        return indices
+    if is_resized or saved["sizes"] is None:
+        return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+    return [indices[start:end] for start, end in pairwise(accumulate(saved["sizes"].tolist(), initial=0))]

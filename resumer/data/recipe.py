@@ -9,6 +9,11 @@ import paddle
 from paddle import io
 
 from resumer.errors import ConfigError
+from resumer.state.stateful import has_state
+from resumer.state.walk.baseline import DATA, Root
+from resumer.state.walk.kinds import POSITIONED
+
+_LONGEST_KEPT_ORDER = 2_000_000
 
 
 class Arrays:
@@ -44,6 +49,24 @@ class Recipe:
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, io.IterableDataset) or not hasattr(type(self.dataset), "__getitem__")
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its sampler is drawn for an epoch at once, and the order saved. It may then learn meanwhile."""
+        try:
+            return len(self.sampler) * (self.batch_size if self.sampler_batches else 1) <= _LONGEST_KEPT_ORDER
+        except (TypeError, RuntimeError, NotImplementedError):  # how Python and Paddle say that there is no length
+            return False
+
+    def roots(self, name: str) -> dict[str, Root]:
+        """What the walk over the user's objects is to start from."""
+        dataset = self.dataset.arrays if type(self.dataset) is Arrays else self.dataset
+        sampler_kind = None if self.keeps_order and not has_state(self.sampler) else POSITIONED
+        return {
+            name: Root(dataset, POSITIONED if self.is_stream else None, DATA),
+            f"{name}.sampler": Root(self.sampler, sampler_kind if self.sampler is not None else None, DATA),
+            f"{name}.collate": Root(self.collate, None, DATA),
+        }
 
     def checked(self, origin: str) -> "Recipe":
         """This recipe with its dataset in a form that can be loaded. `origin` names the dataset in messages."""

@@ -1,7 +1,8 @@
-"""Randomness as a function of position. No generator state is ever saved, because none has to be."""
+"""Randomness as a function of position, so that the state of a global generator need not be saved."""
 
 import operator
 import random
+import sys
 
 import numpy as np
 import paddle
@@ -16,13 +17,15 @@ def derive(run_seed: int, purpose: str, *position: int | str) -> int:
 
 
 def seed(value: int) -> None:
-    """Seed Paddle's, NumPy's and Python's global generators."""
+    """Seed Paddle's, NumPy's and Python's global generators, and OpenCV's if the program uses that."""
     value = operator.index(value)
     paddle.seed(value)
     if not paddle.in_dynamic_mode() and isinstance(place := memory.current_place(), paddle.CustomPlace):
         paddle.base.core.default_custom_device_generator(place).manual_seed(value)  # which Paddle forgets
     np.random.seed(value % 2**32)
     random.seed(value)
+    if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
+        seed_opencv(value % 2**31)
 
 
 def seed_for(run_seed: int, purpose: str, *position: int | str) -> None:

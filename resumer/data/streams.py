@@ -6,7 +6,12 @@ from itertools import islice
 from typing import Any
 
 from resumer.data.batches import Batch, Loader, Position
-from resumer.state.tracked import has_state
+from resumer.state.stateful import has_state
+from resumer.state.tracker import Tracker
+from resumer.state.walk.baseline import DATA
+from resumer.state.walk.changes import Records
+from resumer.state.walk.digests import Digest
+from resumer.state.walk.scope import Scope
 
 
 def keep_lists(dataset: object) -> Callable[[], None]:
@@ -24,6 +29,38 @@ def keep_lists(dataset: object) -> Callable[[], None]:
     return put_back
 
 
+class StreamMemory:
+    """What has changed in a stream that has no state of its own. For a replay, it goes back to its epoch's start."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self.began_as: Records | None = None
+
+    def begin_epoch(self) -> None:
+        self.began_as = deepcopy(self._tracker.records())
+
+    def go_back(self) -> Callable[[], Any]:
+        """Gives the call for after the replay, which brings back what others than the reading had changed since."""
+        tracker, began_as = self._tracker, self.began_as
+        if began_as is None:
+            return lambda: None
+        present = deepcopy(tracker.records())
+        tracker.undo()
+        tracker.restore(deepcopy(began_as))
+
+        def bring_back() -> None:
+            now = tracker.records()
+            tracker.restore(
+                present, except_for=[name for name in now if _checksum(now, name) != _checksum(began_as, name)]
+            )
+
+        return bring_back
+
+
+def _checksum(records: Records, name: str) -> str:
+    return Digest(records.get(name, {}).get("value"), Scope({}), most_items=10**6, most_bytes=DATA.bytes).text
+
+
 class StreamReader:
     """Gives the batches of one epoch, one per call, here or in a worker. Each carries the state that follows it."""
 
@@ -31,16 +68,23 @@ class StreamReader:
         self._loader, self._at = loader, at
         self._batches: Iterator[Batch] | None = None
 
-    def __call__(self, *_: object) -> Batch | None:
-        self._batches = self._batches or self._read(self._at)
-        return next(self._batches, None)
+    def open(self) -> None:
+        """Go to the position now, and not at the first call."""
+        self._batches = self._batches or self._read(self._at, self._source(self._at))
 
-    def _read(self, at: Position) -> Iterator[Batch]:
-        recipe = self._loader.recipe
+    def __call__(self, *_: object) -> Batch | None:
+        self.open()
+        return next(self._batches or iter(()), None)
+
+    def _source(self, at: Position) -> Iterator[Any]:
         self._loader.seed_for("open", at.epoch, 0)
-        source = iter(recipe.dataset)
+        source = iter(self._loader.recipe.dataset)
         if at.state is None:
             self._replay(source, at)
+        return source
+
+    def _read(self, at: Position, source: Iterator[Any]) -> Iterator[Batch]:
+        recipe = self._loader.recipe
         if not at.cuts or at.cuts[-1][1] != recipe.batch_size:
             at = at._replace(cuts=(*at.cuts, (at.offset, recipe.batch_size)))
         least = recipe.batch_size if recipe.drop_last else 1

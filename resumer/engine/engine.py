@@ -23,16 +23,18 @@ from resumer.data.recipe import Recipe
 from resumer.distributed import group
 from resumer.engine import environment, messages, rules
 from resumer.engine.agreement import RankMessage, agree
+from resumer.engine.doubts import Doubts
 from resumer.engine.guard import Guard
 from resumer.engine.journal import Journal
 from resumer.engine.mirroring import Mirroring
 from resumer.engine.observer import Observer, RunView
-from resumer.engine.restore import Restored, Restorer, RunLength, rate_lines
+from resumer.engine.restore import Rebuild, Restored, Restorer, RunLength, rate_lines
 from resumer.engine.rules import VALIDATION, Task
 from resumer.engine.saver import Saver, Writer
 from resumer.engine.scored_with import ScoredWith
 from resumer.engine.step import Outcome, Step
 from resumer.engine.stops import Stops, outranking
+from resumer.engine.structure import Structure
 from resumer.errors import CheckpointError, ConfigError, ResumerError
 from resumer.metrics.console import Console
 from resumer.metrics.curves import Curves
@@ -46,6 +48,7 @@ from resumer.runfolder.search import Choice
 from resumer.state.frozen import FrozenWeights
 from resumer.state.live import LiveObjects
 from resumer.state.part import Parts
+from resumer.wording import listing
 
 Status = Literal["ready", "running", "finished", "stopped", "failed"]
 
@@ -87,6 +90,7 @@ class Engine:
         planner: Planner | None = None,
         tasks: Sequence[Task] = (),
         observers: Sequence[Observer] = (),
+        rebuild: Rebuild | None = None,
         seconds_spent: float = 0.0,
     ) -> None:
         self.config, self.live, self._tasks, self._observers = config, live, tasks, observers
@@ -101,7 +105,7 @@ class Engine:
         self.console = console = Console(speaks=ranks.is_chief)
         self.curves = curves = Curves(folder.path, lambda: self._progress.step, console.warn, config.log.visualdl)
         self.logbook = Logbook(console, curves)
-        self.feeds = Feeds(config, ranks, console.say)
+        self.feeds = Feeds(config, ranks, console.say, live.objects)
         self.schedules = Schedules(live, config.scheduler.unit, folder.path, planner)
         self.average = Average(live.layers, train.ema.decay, ranks.is_chief) if train.ema else None
         self.stops = Stops(folder, train.time_limit, seconds_spent, ranks.is_chief)
@@ -120,10 +124,13 @@ class Engine:
             RunLength(config, self.feeds, self.schedules) if planner else None,
             self.schedules,
         )
-        self._restorer = Restorer(config, self._parts, self.schedules, live.tracked_names, ranks)
+        self._restorer = Restorer(config, self._parts, self.schedules, live, ranks, rebuild)
+        self._structure = Structure(live, console.warn, is_rebuilt=rebuild is not None)
         self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console, self.stops)
         self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
-        self._saver = Saver(config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare)
+        self._saver = Saver(
+            config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare, Doubts(live, console).tell
+        )
 
         scores = Scores(config.validate.monitor, config.validate.mode)
         self._progress = Progress(scores=scores, horizon=self.schedules.horizon)
@@ -191,18 +198,21 @@ class Engine:
     # Restoring
 
     def _start(self) -> None:
-        self.live.user.refuse_unsavable()
+        self._note_objects()
+        self.step.check_values()
         search = partial(self._restorer.choose, self.folder, reinit=self.config.resume.reinit)
-        choice = self.ranks.by_chief(lambda: self._mirroring.choose(search))
+        choice = self._restorer.settle(self.folder, self.ranks.by_chief(lambda: self._mirroring.choose(search)))
         self.resumed_from = checkpoint = choice.checkpoint
         restored = self._continue_from(choice)
+        self._restorer.end_start()
         for conflict in (*environment.conflicts(), *self.live.unrepeatable()):
             self.console.warn(conflict)
         if checkpoint is None:
             self.console.say(messages.starting(self.folder.shown, self._progress))
             self.curves.text("model", messages.model_summary(self.live))
         elif not self.had_finished:
-            self.console.say(messages.resumed(self.folder.shown, self._progress, self.feeds.are_in_use))
+            also = self.live.objects.restored
+            self.console.say(messages.resumed(self.folder.shown, self._progress, self.feeds.are_in_use, also))
         elif self.ranks.is_chief:
             self.writer.complete_pruning(checkpoint.manifest)
         self._report(restored)
@@ -210,6 +220,12 @@ class Engine:
             self._saver.note_resumed(checkpoint, self._progress)
         self.status = "running"
         self.seed()
+
+    def _note_objects(self) -> None:
+        """How the code has built them, before anything is restored."""
+        self.live.follow()
+        self.live.objects.begin(self.console.warn, may_roll_back=self.config.guard.on_nan == "rollback")
+        self.feeds.begin()
 
     def _roll_back(self) -> None:
         """Return to the last good checkpoint, as a new start would."""
@@ -280,19 +296,21 @@ class Engine:
 
     def load(self, checkpoint: StoredCheckpoint) -> None:
         """Take a checkpoint to look at, not to train from: no lock, no optimizer, nothing written."""
+        self._note_objects()
         if misfits := [d for d in self._restorer.differences(checkpoint) if d.optimizer is None]:
             lines = [f"{checkpoint.path} does not fit this model", *fit.table(misfits)]
             raise CheckpointError("\n".join([*lines, "Use the config that it was trained with."]))
         optimizers = [fit.Difference(name, "", "", optimizer=name) for name in self.live.optimizers]
         self._progress = self._restorer.restore(checkpoint, optimizers).progress
+        self.live.objects.leave()
 
     # Data
 
     def open_stream(self, name: str, recipe: Recipe, stand_in: bool = False) -> Feed:
         """A stream of batches at the saved position of its name. The unnamed one counts the epochs."""
-        feed, edits = self.feeds.bind(name, recipe, stand_in)
+        feed, said = self.feeds.bind(name, recipe, stand_in)
         if self.status != "ready":
-            self._report(Restored(self._progress, edits))
+            self._report(Restored.of(self._progress, said))
             self._follow_streams(name)
         return feed
 
@@ -351,6 +369,8 @@ class Engine:
 
     def _complete_start(self) -> None:
         self.phase = Phase.STARTED
+        if overwritten := self.live.objects.note_start():
+            self.console.say(f"  restored, and then set anew as the run started: {listing(overwritten)}")
         for observer in self._observers:
             observer.on_start(self._view())
         self._follow_streams()
@@ -370,6 +390,9 @@ class Engine:
             raise ConfigError("a step cannot end inside sv.averaged(): the average would be saved as the model")
         self.schedules.check_untouched()
         self.step.check_values()
+        if self._structure.has_changed(self._progress.step):
+            self._update(reshaped=bool(self.live.reshaped()))
+            self._saver.requested = True  # or a rollback would find no checkpoint that fits
 
     def _agree(self) -> None:
         """Settle what holds for all ranks, with one message."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from resumer.checkpoint import fit
 from resumer.checkpoint.progress import Progress
 from resumer.config.edits import Edit
 from resumer.config.recording import redacted
@@ -19,9 +20,13 @@ def starting(folder: str, progress: Progress) -> str:
     return f"starting {folder} at step {progress.step}" if progress.step else f"starting {folder}"
 
 
-def resumed(folder: str, progress: Progress, has_epochs: bool) -> str:
-    text = f"resumed {folder} from step {progress.step}"
-    return f"{text} (epoch {progress.epoch})" if has_epochs else text
+def resumed(folder: str, progress: Progress, has_epochs: bool, restored: Sequence[str]) -> str:
+    text = f"resumed {folder} from step {progress.step}" + (f" (epoch {progress.epoch})" if has_epochs else "")
+    return f"{text}; also restored: {listing(restored, 8)}" if restored else text
+
+
+def reshaped(step: int, names: Sequence[str]) -> str:
+    return f"the model's tensors have changed by step {step}: {listing(names, 3)}.\n{fit.REBUILD_ADVICE}"
 
 
 def stopped(step: int, reason: str | None) -> str:

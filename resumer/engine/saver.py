@@ -46,9 +46,10 @@ class Saver:
         ranks: Ranks,
         journal: Journal,
         curves: Curves,
-        compare_ranks: Callable[[], None],
+        before_save: Callable[[], None],
+        after_save: Callable[[], None],
     ) -> None:
-        self._compare_ranks = compare_ranks
+        self._before_save, self._after_save = before_save, after_save
         self._settings, self._parts, self._writer = flat_settings(config), parts, writer
         self._ranks, self._journal, self._curves = ranks, journal, curves
         self._saved: Progress | None = None
@@ -98,10 +99,11 @@ class Saver:
         self._writer.join()
         began = time.monotonic()
         if self._ranks.size > 1:
-            self._compare_ranks()
+            self._before_save()
         captured, record = self._parts.capture(), self._journal.record
         files = captured.files(self._ranks.rank)
         draft = Manifest(
+            format=2 if any(self._ranks.exchange(captured.needs_format_2)) else 1,
             run_id=record.run_id,
             rewinds=record.rewinds,
             generation=record.generation,
@@ -122,6 +124,7 @@ class Saver:
         if self._pace:
             self._pace.save_began(began, held=time.monotonic() - began)
         self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
+        self._after_save()
 
     def save_early(self, progress: Progress) -> None:
         """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""

@@ -141,11 +141,12 @@ class Step:
 
     def check_values(self) -> None:
         """Refuse a value as soon as `state` holds it. A large `state` is checked in full only now and then."""
-        user = self._live.user
-        if not user.state and not self._live.tracked_names:
+        objects = self._live.objects
+        if not objects.state and not self._live.tracked_names:
             return
-        kinds, began = list(map(type, user.state.values())), time.monotonic()
+        kinds, began = list(map(type, objects.state.values())), time.monotonic()
         if began >= self._checked[0] or kinds != self._checked[1]:
-            user.refuse_unsavable()
+            objects.in_full("state", objects.state)
+            self._live.tracked.capture()
             cost = time.monotonic() - began
             self._checked = began + (cost / _CHECK_SHARE if cost > 1e-4 else 0.0), kinds

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class Contents:
         """The user's `state` as text, with each array or tensor by its name."""
         if self.stored is None:
             return {}
-        state: dict[Any, Any] = values.decode(self.stored.values()["state"], lambda name, _: _Named(name))
-        return {str(key): repr(value) for key, value in state.items()}
+        state = values.decode(self.stored.values()["state"], lambda name, _: _Named(name))
+        return {str(key): repr(value) for key, value in (state if isinstance(state, dict) else {"": state}).items()}
 
 
 class _Named(str):

@@ -22,6 +22,8 @@ def scalars(metrics: Mapping[Any, Any], origin: str) -> dict[str, Any]:
 def _scalar(name: Any, value: Any, origin: str) -> Any:
     if not isinstance(name, str) or name in ("step", "split"):
         raise ConfigError(f"{origin}: {name!r} cannot name a metric; use any text but 'step' and 'split'")
+    if isinstance(value, list | tuple) and len(value) == 1:  # as `paddle.Model` gives them
+        return _scalar(name, value[0], origin)
     if isinstance(value, _ARRAYS):
         if math.prod(value.shape) != 1:
             raise ConfigError(f"{origin}: {name!r} has shape {list(value.shape)}, but a metric is one number")

@@ -15,8 +15,18 @@ class Average(Part):
     """Averages the models' parameters. Batch-norm statistics are averages already, and stay as they are."""
 
     def __init__(self, layers: Layers, decay: float, is_chief: bool) -> None:
-        self._is_chief = is_chief
+        self._layers, self._is_chief = layers, is_chief
         self._decay, self.count, self.is_applied = decay, 0, False
+        self._shadows: dict[str, paddle.Tensor] = {}
+        self._weights: dict[str, paddle.Tensor] = {}
+        self._version = -1
+
+    def _follow(self) -> None:
+        """A parameter that has joined the model begins at its present value. One that has moved keeps its average."""
+        layers = self._layers
+        if self._version == layers.version:
+            return
+        self._version, before = layers.version, {id(self._weights[n]): s for n, s in self._shadows.items()}
         tensors = {name.removeprefix("model/"): t for name, t in layers.tensors().items() if name.startswith("model/")}
         self._weights = {
             name: parameter
@@ -25,15 +35,20 @@ class Average(Part):
         }
         own = {id(parameter): name for name, parameter in self._weights.items()}
         self._keys = {key: own[id(tensor)] for key, tensor in tensors.items() if id(tensor) in own}  # tied ones twice
-        self._shadows: dict[str, paddle.Tensor] = {}
+        self._shadows = {
+            name: before[id(p)] if id(p) in before and before[id(p)].shape == p.shape else _widened(p).clone()
+            for name, p in self._weights.items()
+        }
 
     def reset(self) -> None:
         """Begin at the present weights."""
         self._shadows.clear()  # first, or the device would hold both
-        self._shadows, self.count = {name: _widened(p).clone() for name, p in self._weights.items()}, 0
+        self._version, self.count = -1, 0
+        self._follow()
 
     @paddle.no_grad()
     def update(self) -> None:
+        self._follow()
         # A short memory at first, or the average would hold mostly the random start for thousands of steps.
         decay = min(self._decay, (1 + self.count) / (10 + self.count))
         self.count += 1
@@ -43,16 +58,21 @@ class Average(Part):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """A context in which the models hold the average."""
-        put_back, was_applied, self.is_applied = memory.keep(self._weights.values()), self.is_applied, True
-        try:
+        self._follow()
+        with self._layers.unfolded():
+            put_back = memory.keep(self._weights.values())
             for name, shadow in self._shadows.items():
                 memory.overwrite(self._weights[name], shadow.astype(self._weights[name].dtype))
+        was_applied, self.is_applied = self.is_applied, True
+        try:
             yield
         finally:
-            put_back()
+            with self._layers.unfolded():
+                put_back()
             self.is_applied = was_applied
 
     def capture(self) -> Captured:
+        self._follow()
         blobs = {f"ema/{key}": memory.blob_of(self._shadows[name], True) for key, name in self._keys.items()}
         return Captured({"ema_count": self.count}, blobs if self._is_chief else {})
 

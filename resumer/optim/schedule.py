@@ -150,13 +150,12 @@ class Schedules(Part):
 
     def __init__(self, live: LiveObjects, unit: str, run: Path, planner: Planner | None) -> None:
         self._live, self._unit, self._run, self._planner = live, unit, run, planner
-        self._optimizers = {name: optimizer.optimizer for name, optimizer in live.optimizers.items()}
         self._find()
 
     def _schedulers(self) -> dict[str, Any]:
         if self._live.program:
             return {"": self._live.program.scheduler}
-        return {name: scheduler_of(optimizer) for name, optimizer in self._optimizers.items()}
+        return {name: scheduler_of(live.optimizer) for name, live in self._live.optimizers.items()}
 
     def _find(self) -> None:
         """Take the schedulers that the optimizers have now. One that several share is stepped once."""
@@ -172,10 +171,11 @@ class Schedules(Part):
         """The rates of the next update, as they are logged."""
         if self._live.program:
             return {} if (rate := self._live.program.rate()) is None else {"lr": rate}
-        return {f"lr/{name}" if name else "lr": rate_of(optimizer) for name, optimizer in self._optimizers.items()}
+        return {f"lr/{name}" if name else "lr": rate_of(v.optimizer) for name, v in self._live.optimizers.items()}
 
     def check_untouched(self) -> None:
-        if self._schedulers() != self._found:
+        now = self._schedulers()
+        if any(now.get(name) is not self._found.get(name) for name in {**now, **self._found}):
             raise ConfigError(
                 "the optimizer was given another scheduler during the run, which a resume could not build again; "
                 "set it before the Supervisor, or write one scheduler for both phases"

@@ -33,7 +33,7 @@ class Updater:
         self._ranks = ranks
         self._targets: dict[str | None, tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]] = {}
         self._losses: dict[str | None, list[_Loss]] = {}  # since the last update of that name
-        self._overflowed = False
+        self._overflowed, self._version = False, live.layers.version
         self.updates = 0  # in this step, made or dropped
         self.backward_passes = 0
         self.holds_up_others = False  # other ranks may be inside one of the update's collectives
@@ -41,6 +41,9 @@ class Updater:
 
     def _target(self, name: str | None) -> tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]:
         """The optimizers that `name` means, their parameters, and those of the others."""
+        self._live.follow()  # a forward pass may have made parameters
+        if self._version != self._live.layers.version:
+            self._version, self._targets = self._live.layers.version, {}
         if name not in self._targets:
             every = self._live.optimizers
             if name is not None and name not in every:
@@ -49,7 +52,10 @@ class Updater:
             if not chosen:
                 raise ConfigError("sv.minimize() needs a dynamic-graph optimizer: give one as optimizer=")
             if any(optimizer.needs_closure for optimizer in chosen):
-                raise ConfigError("LBFGS needs a closure: call optimizer.step(closure) in place of sv.minimize()")
+                raise ConfigError(
+                    "LBFGS needs a closure: call optimizer.step(closure) in place of sv.minimize(). "
+                    "In a Trainer, train_step makes that call, and returns its loss."
+                )
             own = {id(p): p for optimizer in chosen for p in optimizer.parameters}
             # Without a name, the gradients of a tracked optimizer are left for the user to step it with.
             spared = own.keys() | {id(p) for optimizer in every.values() for p in optimizer.parameters if not name}

@@ -73,6 +73,8 @@ def choose(
         found = differences(checkpoint)
         if forbidden := [difference for difference in found if not difference.allowed_by(reinit)]:
             rejected.append(Rejection(step, "unfit", "does not fit:", forbidden))
+            if checkpoint.manifest.progress.reshaped:  # from an older one, each start would repeat the same steps
+                raise _refusal(folder, rejected, reinit, is_reshaped=True)
         elif checkpoint.manifest.finite:
             return Choice(checkpoint, found, rejected)
         else:  # a model may hold an infinity on purpose, and then all of its checkpoints do
@@ -83,7 +85,9 @@ def choose(
     return last_resort or Choice(None)
 
 
-def _refusal(folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[str]) -> CheckpointError:
+def _refusal(
+    folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[str], is_reshaped: bool = False
+) -> CheckpointError:
     unfit = next((rejection for rejection in rejected if rejection.differences), None)
     foreign = next((rejection for rejection in rejected if rejection.verdict == "foreign"), None)
     problem = "fits this model" if unfit else "is this run's own and intact" if foreign else "is intact"
@@ -92,6 +96,8 @@ def _refusal(folder: RunFolder, rejected: Sequence[Rejection], reinit: Sequence[
     if unfit:
         patterns = ", ".join([*reinit, *fit.reinit_patterns(unfit.differences)])
         lines += [*fit.table(unfit.differences), f"Keep the rest:  -o resume.reinit={quoted(f'[{patterns}]')}"]
+    if is_reshaped:
+        lines.append(f"The run itself has changed the model. {fit.REBUILD_ADVICE}")
     if foreign:
         lines.append(f"Adopt it:       delete {folder.show(folder.path / 'run.json')}")
     lines.append(f"Start over:     resumer rewind {quoted(folder.shown)} --to 0")

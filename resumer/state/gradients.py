@@ -1,11 +1,12 @@
 """Parameters' gradients: their norm, their scaling and their clearing."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import paddle
 
-from resumer.state import readings
+from resumer.state import memory, readings
 
 _HALVES = {paddle.float16, paddle.bfloat16}
 _PLAIN = [{(paddle.float32, True)}, {(paddle.float64, True)}]  # gradients that are all dense and of one full type
@@ -97,6 +98,16 @@ def keep(parameters: Sequence[paddle.Tensor]) -> Callable[[], None]:
     return put_back
 
 
-def dense(parameters: Mapping[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
-    """The dense gradient of each parameter that has one."""
-    return {name: g for name, p in parameters.items() if (g := p._grad_ivar()) is not None and g.is_dense()}
+def capture(parameters: Mapping[str, paddle.Tensor]) -> dict[str, Any]:
+    """The dense gradients. Those that are zero, as after `clear_grad()`, go by name alone."""
+    found = {name: g for name, p in parameters.items() if (g := p._grad_ivar()) is not None and g.is_dense()}
+    zero = [name for name, gradient in found.items() if not memory.bytes_of(gradient).any()]
+    return {"zero": zero, "others": {name: found[name] for name in sorted(found.keys() - zero)}}
+
+
+def restore(parameters: Mapping[str, paddle.Tensor], saved: Mapping[str, Any], left_out: Collection[str] = ()) -> None:
+    clear(parameters.values())
+    for name in parameters.keys() & {*saved["zero"], *saved["others"]} - {*left_out}:
+        parameters[name].grad = (
+            saved["others"][name] if name in saved["others"] else paddle.zeros_like(parameters[name])
+        )

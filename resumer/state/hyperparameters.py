@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
@@ -13,11 +14,11 @@ from resumer.state.attributes import Attributes, is_data
 
 _STOCK_STATE = ("state", "_global_step_var")  # of LBFGS and of LookAhead
 _LEFT_OUT = ("name", "parameters", "use_multi_tensor", "multi_precision", "amsgrad")
-_SCALARS = (type(None), bool, int, float)
+_SCALARS = (type(None), bool, int, float, np.number, np.bool_)
 
 
 @cache
-def _stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
+def stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
     """The arguments of Paddle's classes among the bases of `kind`, and every attribute that their code mentions."""
     stock = [base for base in kind.__mro__ if base.__module__.startswith("paddle.")]
     methods = [inspect.unwrap(value) for base in stock for value in vars(base).values() if inspect.isfunction(value)]
@@ -28,10 +29,10 @@ def _stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
 
 def _places(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each attribute's name, and the dict and key under which it lives. Of two with one name the later counts."""
-    arguments, mentioned = _stock_names(type(optimizer))  # type: ignore[arg-type]
+    arguments, mentioned = stock_names(type(optimizer))  # type: ignore[arg-type]
     attributes = vars(optimizer)
     for attribute in sorted(attributes):
-        if attribute.lstrip("_") in arguments and type(attributes[attribute]) in _SCALARS:
+        if attribute.lstrip("_") in arguments and isinstance(attributes[attribute], _SCALARS):
             yield attribute.lstrip("_"), attributes, attribute
         elif attribute in _STOCK_STATE or (attribute not in mentioned and is_data(attributes[attribute])):
             yield attribute, attributes, attribute
@@ -42,7 +43,12 @@ def _places(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
     for index, group in enumerate(optimizer._param_groups or ()):
         if not isinstance(group, dict):
             break
-        yield from ((f"groups.{index}.{key}", group, key) for key in group if type(group[key]) in _SCALARS)
+        yield from ((f"groups.{index}.{key}", group, key) for key in group if isinstance(group[key], _SCALARS))
+
+
+def saved_attributes(optimizer: Optimizer) -> set[str]:
+    """The names of those of its own attributes that count as hyperparameters."""
+    return {key for _, holder, key in _places(optimizer) if holder is vars(optimizer)}
 
 
 def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
@@ -68,7 +74,7 @@ def attributes_of(optimizer: Optimizer, parameters: Mapping[str, paddle.Tensor],
         holder, key = places.get(name, (vars(optimizer), name))
         value = _rekeyed(value, generated)
         if key == "_learning_rate" and paddle.in_dynamic_mode():
-            optimizer.set_lr(value)  # also refreshes the tensor that the kernels read
+            optimizer.set_lr(float(value))  # also refreshes the tensor that the kernels read
         elif isinstance(holder.get(key), dict) and isinstance(value, dict):
             holder[key].clear()  # in place, as it may be a defaultdict
             holder[key].update(value)

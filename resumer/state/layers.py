@@ -16,7 +16,6 @@ from resumer.state.attributes import Attributes
 
 _PLAIN = (type(None), bool, int, float)
 _CODEBOOK = 2**22  # numbers, at the most
-_LAYER_OWN = frozenset(Layer.__init__.__code__.co_names)
 
 
 def _plain_attributes(layer: Layer) -> dict[str, Any]:
@@ -39,14 +38,35 @@ class Layers:
     """Models and tracked layers as one tree. A run's only model has no name; any other's name starts its keys."""
 
     def __init__(self, models: Mapping[str, Layer], tracked: Mapping[str, Layer | paddle.Tensor]) -> None:
-        self.are_wrapped = any(unwrapped(model) is not model for model in models.values())
-        self.models = {name: unwrapped(model) for name, model in models.items()}
-        self._roots = {f"model/{name}." if name else "model/": model for name, model in self.models.items()}
-        self._roots |= {f"tracked/{name}.": unwrapped(v) for name, v in tracked.items() if isinstance(v, Layer)}
+        self._tracked = {f"tracked/{name}.": unwrapped(v) for name, v in tracked.items() if isinstance(v, Layer)}
         self._bare = {f"tracked/{name}": value for name, value in tracked.items() if not isinstance(value, Layer)}
-        self._compiled = [layer.forward for _, layer in self.sublayers() if hasattr(layer.forward, "_program_cache")]
         self._frozen_when_compiled: list[bool] = []
         self.is_evaluating = False
+        self.version = 0  # of the tree, for those who keep lists of what is in it
+        self.follow(models)
+
+    def follow(self, models: Mapping[str, Layer] | None = None) -> None:
+        """Take note of the tree as it is now, perhaps with other models."""
+        if models is not None:
+            self.are_wrapped = any(unwrapped(model) is not model for model in models.values())
+            self.models = {name: unwrapped(model) for name, model in models.items()}
+        self._roots = {f"model/{name}." if name else "model/": model for name, model in self.models.items()}
+        self._roots |= self._tracked
+        self._all = [layer for _, layer in self.sublayers()]
+        self._compiled = [layer.forward for layer in self._all if hasattr(layer.forward, "_program_cache")]
+        self._flag_places: dict[str, tuple[Any, str]] = {}
+        self.version += 1
+
+    def members(self) -> list[Any]:
+        """The sublayers and parameters that the known layers have just now. Quick enough for every step."""
+        return [
+            item for layer in self._all for table in (layer._sub_layers, layer._parameters) for item in table.values()
+        ]
+
+    def shapes(self) -> list[Any]:
+        """With `members`, all that decides what `state_dict()` holds, but for the shapes of buffers."""
+        counts = [len(layer._buffers) - len(layer._non_persistable_buffer_names_set) for layer in self._all]
+        return counts + [p.shape for layer in self._all for p in layer._parameters.values() if p is not None]
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """What `state_dict()` holds, as `model/head.weight`. Asked anew each time, as a forward may rebind buffers."""
@@ -99,6 +119,8 @@ class Layers:
     def evaluating(self) -> Iterator[None]:
         """Eval mode, after which each layer is in the mode that it was in."""
         modes = [(layer, layer.training) for _, layer in self.sublayers()]
+        # Folding an adapter in and out again would round the weight.
+        put_back = memory.keep((p for layer in self._folding() for p in layer.parameters(False)), spare_device=True)
         for root in self._roots.values():
             root.eval()
         self.is_evaluating = True
@@ -110,6 +132,29 @@ class Layers:
                 root.train()  # also sets a flag of the process, which functional dropout reads
             for layer, training in modes:
                 layer.training = training
+            put_back()
+
+    def _folding(self) -> list[Layer]:
+        """The layers whose `eval()` may change their weights, as one does that folds an adapter in."""
+        return [layer for layer in self._all if type(layer).eval is not Layer.eval and layer._parameters]
+
+    @contextmanager
+    def unfolded(self) -> Iterator[None]:
+        """A context in which the weights are those that training works on, whatever mode the layers are in."""
+        folded = []
+        for layer in (layer for layer in self._folding() if not layer.training):
+            modes, before = layer.sublayers(include_self=True), memory.checksum(layer.parameters(False))
+            was_training = [each.training for each in modes]
+            layer.train()
+            folded += [layer] if memory.checksum(layer.parameters(False)) != before else []
+            Layer.eval(layer)  # also puts back the flag of the process
+            for each, training in zip(modes, was_training, strict=True):
+                each.training = training
+        try:
+            yield
+        finally:
+            for layer in folded:
+                layer.eval()
 
     def keep_statistics(self) -> Callable[[], None]:
         """Gives the call that undoes what forward passes do to them, be it in place or by binding another tensor."""
@@ -146,18 +191,20 @@ class Layers:
                     layer.forward = MethodType(_norm_by_running_statistics, layer)
 
     def flags(self, run: Path) -> Attributes | None:
-        """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""
-        places: dict[str, tuple[Any, str]] = {f"{n}.frozen": (p, "stop_gradient") for n, p in self.parameters().items()}
-        for path, layer in self.sublayers():
-            own = (key for key in _plain_attributes(layer) if key == "training" or key not in _LAYER_OWN)
-            places |= {path.partition("/")[2] + key: (layer, key) for key in own}
+        """Which parameters are frozen, and each layer's mode."""
+
+        def places() -> dict[str, tuple[Any, str]]:
+            if not self._flag_places:
+                self._flag_places = {f"{name}.frozen": (p, "stop_gradient") for name, p in self.parameters().items()}
+                self._flag_places |= {f"{n.partition('/')[2]}training": (v, "training") for n, v in self.sublayers()}
+            return self._flag_places
 
         def read() -> dict[str, Any]:
-            return {key: value for key, place in places.items() if type(value := getattr(*place, None)) in _PLAIN}
+            return {key: getattr(*place) for key, place in places().items()}
 
         def write(key: str, value: Any) -> None:
-            if key in places and repr(getattr(*places[key], None)) != repr(value):
-                setattr(*places[key], value)
+            if key in places() and getattr(*places()[key]) != value:
+                setattr(*places()[key], value)
 
         return Attributes(next(iter(self._roots.values())), run, read, write) if self._roots else None
 

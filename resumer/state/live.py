@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from operator import is_not
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,25 @@ from paddle.nn import Layer
 from paddle.optimizer.lr import LRScheduler
 
 from resumer.checkpoint.manifest import ITEM_SIZES
+from resumer.config.edits import Edit
 from resumer.errors import ConfigError
-from resumer.state import schedulers, tracked
+from resumer.state import schedulers
+from resumer.state.attributes import Attributes
 from resumer.state.layers import Layers
 from resumer.state.model import Flags, Gradients, Weights
+from resumer.state.objects import Objects
 from resumer.state.optimizers import LiveOptimizer, Optimizers, is_optimizer, scheduler_of
-from resumer.state.part import Parts
+from resumer.state.part import Captured, Fresh, Part, Parts, Saved
 from resumer.state.program import LiveProgram
+from resumer.state.sources import Sources
+from resumer.state.stateful import has_state
+from resumer.state.tracked import Tracked
+from resumer.state.walk import atoms, paddle_kinds
+from resumer.state.walk.baseline import Root
+from resumer.state.walk.kinds import OPAQUE, Kind
+from resumer.state.walk.scope import Scope
+
+_LAYER, _TENSOR, _OPTIMIZER = paddle_kinds.ManagedLayer(), paddle_kinds.ManagedTensor(), paddle_kinds.ManagedOptimizer()
 
 
 def by_name(keyword: str, given: Any, belongs: Callable[[Any], bool], expected: str) -> dict[str, Any]:
@@ -26,19 +39,20 @@ def by_name(keyword: str, given: Any, belongs: Callable[[Any], bool], expected: 
         if isinstance(given, Mapping) and not (isinstance(name, str) and name and not set(name) & set("./")):
             raise ConfigError(f"{keyword}: {name!r} cannot be a name; use text without '.' or '/'")
         if not belongs(value):
-            raise ConfigError(f"{keyword} {name}".rstrip() + f" must be {expected}, not {type(value).__name__}")
+            way = "; give several as a dict, by name" if isinstance(value, list | tuple) else ""
+            raise ConfigError(f"{keyword} {name}".rstrip() + f" must be {expected}, not {type(value).__name__}{way}")
     return named
 
 
 def _is_trackable(value: object) -> bool:
-    return isinstance(value, paddle.Tensor) or tracked.has_state(value)
+    return (not atoms.is_atom(value) and type(Scope().kind(value)) is not Kind) or has_state(value)
 
 
 def _beyond(models: Mapping[str, Layer], optimizers: Mapping[str, Any], track: Any) -> dict[str, Any]:
     """The tracked objects that are not saved anyway, as part of a model or an optimizer."""
     if not isinstance(track, Mapping | None):
         raise ConfigError("track takes a dict, such as track={'scaler': scaler}")
-    extra = by_name("track", track, _is_trackable, "a tensor, or have state_dict() and set_state_dict()")
+    extra = by_name("track", track, _is_trackable, "an object that holds values (put a number into sv.state)")
     layers = Layers(models, {})
     known = [*models.values(), *(layer for _, layer in layers.sublayers()), *optimizers.values()]
     known += [*layers.tensors().values(), *map(scheduler_of, filter(is_optimizer, [*known, *extra.values()]))]
@@ -48,8 +62,34 @@ def _beyond(models: Mapping[str, Layer], optimizers: Mapping[str, Any], track: A
     return extra
 
 
+def _root_name(tracked: str) -> str:
+    return f"track[{tracked!r}]" if tracked in ("model", "optimizer", "scheduler", "state") else tracked
+
+
+def _shown(name: str) -> str:
+    """`model.head` for `model/head.`, and `teacher.head` for `tracked/teacher.head.`."""
+    return name.removeprefix("tracked/").replace("/", ".").rstrip(".")
+
+
+class _Regrouped(Part):
+    """Restoring the objects may have given an optimizer further groups, whose slots come next."""
+
+    def __init__(self, live: "LiveObjects") -> None:
+        self._live = live
+
+    def capture(self) -> Captured:
+        return Captured()
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        self._live.follow()
+        return []
+
+
 class LiveObjects:
-    """Takes what a front end was given. `run` is the run folder, by which objects that it trained are known again."""
+    """Takes what a front end was given. `run` is the run folder, by which objects that it trained are known again.
+
+    `roots` are further objects from which to walk.
+    """
 
     def __init__(
         self,
@@ -59,12 +99,16 @@ class LiveObjects:
         program: Any = None,
         track: Any = None,
         state: dict[Any, Any] | None = None,
+        roots: Mapping[str, Root] | None = None,
     ) -> None:
         if model is not None and program is not None:
             raise ConfigError("give a model or a program, not both")
         models = by_name("model", model, lambda value: isinstance(value, Layer), "a paddle.nn.Layer")
         optimizers = by_name("optimizer", optimizer, is_optimizer, "a Paddle optimizer")
         extra = _beyond(models, optimizers, track)
+        plain = {name: v for name, v in extra.items() if not isinstance(v, paddle.Tensor) and not has_state(v)}
+        extra = {name: value for name, value in extra.items() if name not in plain}
+        self._run = run
         self.tracked_names, self.main_optimizers = tuple(extra), tuple(optimizers)
         self.program = None if program is None else LiveProgram(program, self.tracked_names)
         self.layers = Layers(models, {n: v for n, v in extra.items() if isinstance(v, Layer | paddle.Tensor)})
@@ -76,17 +120,89 @@ class LiveObjects:
         stepped = {n: schedulers.attributes_of(v, run) for n, v in extra.items() if isinstance(v, LRScheduler)}
         special = (Layer, paddle.Tensor, LRScheduler)
         others = {name: v for name, v in extra.items() if not isinstance(v, special) and not is_optimizer(v)}
-        self.user = tracked.UserValues({} if state is None else state, others, stepped, self.tracked_names)
-        self._flags = self.layers.flags(run)
+        walked = {_root_name(name): Root(value) for name, value in plain.items()} | dict(roots or {})
+        walked |= {_root_name(name): Root(value, OPAQUE, is_own_part=True) for name, value in others.items()}
+        walked |= {_root_name(name): Root(extra[name], OPAQUE) for name in stepped}
+        self.objects = Objects(run, {} if state is None else state, walked, self._managed)
+        self.tracked = Tracked(others, stepped, self.tracked_names, self.objects)
+        self._flags, self._stepped = self.layers.flags(run), stepped
+        self._structure, self._first_forms = self._read_structure(), self.forms()
+
+    @property
+    def _attributes(self) -> list[Attributes]:
         of_optimizers = [part for live in self.optimizers.values() for part in live.attributes.values()]
-        self._attributes = [*filter(None, [self._flags]), *of_optimizers, *stepped.values()]
+        return [*filter(None, [self._flags]), *of_optimizers, *self._stepped.values()]
+
+    def _managed(self) -> dict[str, Root]:
+        """Each layer and parameter is a root of its own, so that it keeps its past when the model is rebuilt."""
+        roots = {_shown(path): Root(layer, _LAYER) for path, layer in self.layers.sublayers()}
+        by_id = {id(parameter) for parameter in self.layers.parameters().values()}
+        roots |= {_shown(name): Root(t, _TENSOR) for name, t in self.layers.tensors().items() if id(t) in by_id}
+        for name, live in self.optimizers.items():
+            suffix = f"[{name!r}]" if name else ""
+            roots |= {f"optimizer{suffix} as given": Root(live.optimizer, OPAQUE)} if live.is_wrapped else {}
+            roots[f"optimizer{suffix}"] = Root(live.plain, _OPTIMIZER)
+            if (inner := getattr(live.plain, "inner_optimizer", None)) is not None:
+                roots[f"optimizer{suffix}.inner_optimizer"] = Root(inner, _OPTIMIZER)
+            if (scheduler := scheduler_of(live.optimizer)) is not None:
+                family = schedulers.family(scheduler)
+                roots |= {f"scheduler{suffix}.{path}".rstrip("."): Root(member, OPAQUE) for path, member in family}
+        if self.program and self.program.scheduler is not None:
+            roots["scheduler"] = Root(self.program.scheduler, OPAQUE)
+        return roots
 
     def parts(self, is_chief: bool) -> Parts:
         """Call it once, before training: it notes how the objects were built."""
         weights = Weights(self.layers, self.tracked_names, is_chief, self.were_trained)
         optimizers = Optimizers(self.optimizers, self.tracked_names, is_chief)
-        trained = self.program or Parts(weights, optimizers)
-        return Parts(trained, Flags(self._flags) if self._flags else None, Gradients(self.layers), self.user)
+        trained = self.program or Parts(weights, _Regrouped(self), optimizers)
+        flags = Flags(self.layers, self._flags) if self._flags else None
+        return Parts(self.objects, trained, flags, Gradients(self.layers), self.tracked, Sources(self.objects))
+
+    # Changes of structure in mid-run
+
+    def _read_structure(self) -> tuple[list[Any], list[Any]]:
+        trained = [parameter for optimizer in self.optimizers.values() for parameter in optimizer.listed()]
+        return self.layers.members() + trained, self.layers.shapes()
+
+    def follow(self) -> None:
+        """Take note of layers, parameters and groups that have come or gone. `layers.version` then moves on."""
+        (members, shapes), (old_members, old_shapes) = self._read_structure(), self._structure
+        if shapes != old_shapes or len(members) != len(old_members) or any(map(is_not, members, old_members)):
+            self.layers.follow()
+            for optimizer in self.optimizers.values():
+                optimizer.follow(self.layers.parameters())
+            self._structure = self._read_structure()
+            self._refuse_strays({id(member) for member in old_members})
+
+    def _refuse_strays(self, former: set[int]) -> None:
+        """One whose layer has left the model does no harm, as it gets no gradient."""
+        for name, optimizer in self.optimizers.items():
+            if any(id(parameter) not in former for parameter in optimizer.strays()):
+                raise ConfigError(
+                    f"the optimizer {name}".rstrip() + " was given parameters that are in no model of this run, so "
+                    "they would not be saved. Make their layer a part of the model, as in model.extra = layer."
+                )
+
+    def replace(self, model: Any, optimizer: Any) -> None:
+        """Go on with other objects in the places of the first ones."""
+        self.layers.follow(by_name("model", model, lambda value: isinstance(value, Layer), "a paddle.nn.Layer"))
+        given, parameters = (
+            by_name("optimizer", optimizer, is_optimizer, "a Paddle optimizer"),
+            self.layers.parameters(),
+        )
+        for name in set(self.main_optimizers) - given.keys():
+            del self.optimizers[name]
+        for name, value in given.items():
+            if name not in self.optimizers or self.optimizers[name].optimizer is not value:
+                self.optimizers[name] = LiveOptimizer(name, value, parameters, self._run)
+        self.main_optimizers, self._structure = tuple(given), ([], [None])
+        self.follow()
+
+    def reshaped(self) -> list[str]:
+        """The tensors that the code did not build as they are now."""
+        now, first = self.forms(), self._first_forms
+        return [name.partition("/")[2] for name in {**now, **first} if now.get(name) != first.get(name)]
 
     @property
     def were_trained(self) -> bool:
@@ -109,9 +225,11 @@ class LiveObjects:
             yield "Paddle's Adam does not repeat on a sparse Embedding; set lazy_mode: true, or sparse=False"
 
     def end_training(self) -> None:
+        self.objects.end_training()
         for attributes in self._attributes:
             attributes.end_training()
 
     def leave(self) -> None:
+        self.objects.leave()
         for attributes in self._attributes:
             attributes.leave()

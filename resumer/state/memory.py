@@ -128,9 +128,16 @@ def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
         tensor.set_value(source)
 
 
-def keep(tensors: Iterable[paddle.Tensor]) -> Callable[[], None]:
+def on_host(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A copy that takes no room on a device."""
+    copy = empty(dtype_of(tensor), tensor.shape, on_cpu=True)
+    _view(copy)[:] = bytes_of(tensor)
+    return copy
+
+
+def keep(tensors: Iterable[paddle.Tensor], spare_device: bool = False) -> Callable[[], None]:
     """Copy the tensors' values. Gives the call that puts them back."""
-    before = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    before = [(tensor, on_host(tensor) if spare_device else tensor.detach().clone()) for tensor in tensors]
 
     def put_back() -> None:
         for tensor, values in before:

@@ -1,10 +1,9 @@
-"""What is saved of models: weights, buffers, plain attributes, and gradients that outlive a step."""
+"""What is saved of models: weights, buffers, modes, and gradients that outlive a step."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import paddle
 import xxhash
 
 from resumer.checkpoint import fit
@@ -89,10 +88,22 @@ class Weights(Part):
 
 
 class Flags(Part):
-    """Which parameters are frozen, and each layer's plain attributes: its mode, a dropout rate, a counter."""
+    """Which parameters are frozen, and which layers are in eval mode."""
 
-    def __init__(self, attributes: Attributes) -> None:
-        self._attributes = attributes
+    def __init__(self, layers: Layers, attributes: Attributes) -> None:
+        self._layers, self._attributes = layers, attributes
+
+    def _restore_numbers(self, flags: Mapping[str, Any]) -> None:
+        """Older checkpoints have a layer's plain numbers here too. The walk over the objects has them now."""
+        layers = {path.partition("/")[2]: layer for path, layer in self._layers.sublayers()}
+        for key, value in flags["now"].items():
+            layer, name = layers.get(key[: key.rfind(".") + 1]), key.rpartition(".")[2]
+            if (
+                layer is not None
+                and name != "training"
+                and repr(getattr(layer, name, ...)) == repr(flags["start"].get(key))
+            ):
+                setattr(layer, name, value)
 
     def capture(self) -> Captured:
         return Captured({"knobs": {"layers": self._attributes.state_dict()}})
@@ -101,6 +112,7 @@ class Flags(Part):
         if (flags := saved.values["knobs"].get("layers")) is None:
             return []
         self._attributes.restore(flags)
+        self._restore_numbers(flags)
         if not any(edit.key.endswith(".frozen") for edit in self._attributes.edits(flags, "")):
             return []
         starts = (flags["start"], self._attributes.start)
@@ -119,14 +131,8 @@ class Gradients(Part):
         self._layers = layers
 
     def capture(self) -> Captured:
-        found = gradients.dense(self._layers.parameters())
-        zero = [name for name, gradient in found.items() if not memory.bytes_of(gradient).any()]
-        others = {name: found[name] for name in sorted(found.keys() - zero)}
-        return Captured({"gradients": {"zero": zero, "others": others}})
+        return Captured({"gradients": gradients.capture(self._layers.parameters())})
 
     def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
-        parameters, zero, others = self._layers.parameters(), *map(saved.values["gradients"].get, ("zero", "others"))
-        gradients.clear(parameters.values())
-        for name in parameters.keys() & {*zero, *others} - fresh.tensors:
-            parameters[name].grad = others[name] if name in others else paddle.zeros_like(parameters[name])
+        gradients.restore(self._layers.parameters(), saved.values["gradients"], fresh.tensors)
         return []

@@ -67,36 +67,52 @@ def rate_of(optimizer: Any) -> float:
     return float(holder.learning_rate if isinstance(holder, paddle.optimizer.LBFGS) else holder.get_lr())
 
 
-def _listed(optimizer: Any) -> list[paddle.Tensor]:
+def listed_parameters(optimizer: Any) -> list[paddle.Tensor]:
     entries = optimizer._parameter_list or []
     groups = optimizer._param_groups if entries and isinstance(entries[0], dict) else [{"params": entries}]
     return [parameter for group in groups for parameter in group["params"]]
 
 
 class LiveOptimizer:
-    """One optimizer of a run, with whatever wraps it and whatever it wraps."""
+    """One optimizer of a run, with whatever wraps it and whatever it wraps. Without a run, only its slots count."""
 
-    def __init__(self, name: str, optimizer: Any, parameters: Mapping[str, paddle.Tensor], run: Path) -> None:
+    def __init__(
+        self, name: str, optimizer: Any, parameters: Mapping[str, paddle.Tensor], run: Path | None = None
+    ) -> None:
         *wrappers, plain = _wrappers(optimizer)
         sharding = next((wrapper for wrapper in wrappers if "_rank2params" in vars(wrapper)), None)
         self.name, self.optimizer, self.is_wrapped, self.is_sharded = name, optimizer, bool(wrappers), bool(sharding)
         self.plain = plain
         self._stepping = sharding or plain  # the outer wrapper would only average the gradients once more
         self._parts = {"": plain} | ({"inner.": plain.inner_optimizer} if hasattr(plain, "inner_optimizer") else {})
-        self._by_name = dict(parameters)
-        self.parameters = _listed(self._stepping) if not sharding else list(sharding._parameter_list)
-        self._shard = {id(parameter) for parameter in _listed(plain)}
+        self._sharding = sharding
+        self.follow(parameters)
+        self._check_parameters()
+        self.attributes: dict[str, Attributes] = {
+            prefix: hyperparameters.attributes_of(part, self._by_name, run)
+            for prefix, part in self._parts.items()
+            if run
+        }
+
+    def listed(self) -> list[paddle.Tensor]:
+        """The parameters that it has just now, over all shards."""
+        return list(self._sharding._parameter_list) if self._sharding else listed_parameters(self._stepping)
+
+    def follow(self, parameters: Mapping[str, paddle.Tensor]) -> None:
+        """Take note of the models' parameters, and of its own."""
+        self._by_name, self.parameters = dict(parameters), self.listed()
+        self._shard = {id(parameter) for parameter in listed_parameters(self.plain)}
         # A copy of a model may repeat its generated names, so the optimizer's own parameters come last and win.
         own = {id(parameter) for parameter in self.parameters}
         self._names = {p.name: name for name, p in sorted(parameters.items(), key=lambda item: id(item[1]) in own)}
-        self._check_parameters()
-        self.attributes: dict[str, Attributes] = {
-            prefix: hyperparameters.attributes_of(part, self._by_name, run) for prefix, part in self._parts.items()
-        }
+
+    def strays(self) -> list[paddle.Tensor]:
+        """Its parameters that are in no model."""
+        known = {id(parameter) for parameter in self._by_name.values()}
+        return [parameter for parameter in self.parameters if id(parameter) not in known]
 
     def _check_parameters(self) -> None:
-        known = {id(parameter) for parameter in self._by_name.values()}
-        if strays := [parameter for parameter in self.parameters if id(parameter) not in known]:
+        if strays := self.strays():
             raise ConfigError(
                 f"the optimizer {self.name}".rstrip() + f" updates {len(strays)} tensors that are in no model of this "
                 f"run (the first has shape {list(strays[0].shape)}), so they would not be saved.\n"
@@ -146,12 +162,14 @@ class LiveOptimizer:
         for prefix, part in self._parts.items():
             owners = dict(self._names)
             for name, master in getattr(part, "_master_weights", {}).items():
-                owners[master.name] = self._names[name]  # a master weight owns its parameter's slots
-                found.setdefault(self._names[name], {})[prefix + MASTER] = master
+                if name in self._names:
+                    owners[master.name] = self._names[name]  # a master weight owns its parameter's slots
+                    found.setdefault(self._names[name], {})[prefix + MASTER] = master
             for slot, by_owner in part._accumulators.items():
                 plain_slot = slot.removeprefix(f"{part._name}_") if part._name else slot
                 for owner, tensor in by_owner.items():
-                    found.setdefault(owners[owner], {})[prefix + plain_slot] = tensor
+                    if owner in owners:  # else its layer has left the model
+                        found.setdefault(owners[owner], {})[prefix + plain_slot] = tensor
         return found
 
     def keep(self) -> Callable[[], None]:
@@ -180,7 +198,14 @@ class LiveOptimizer:
 
     def trained(self) -> dict[str, paddle.Tensor]:
         """Its parameters by name, over all shards."""
-        return {self._names[parameter.name]: parameter for parameter in self.parameters}
+        return {self._names[p.name]: p for p in self.parameters if p.name in self._names}
+
+    def attach_copies(self, slots: Slots) -> None:
+        copies = {n: {s: self.new_slot(s, *memory.form_of(t)) for s, t in own.items()} for n, own in slots.items()}
+        for name, own in slots.items():
+            for slot, tensor in own.items():
+                memory.overwrite(copies[name][slot], tensor)
+        self.attach(copies)
 
     def attach(self, slots: Slots) -> None:
         """Make these the optimizer's only slots."""

@@ -29,6 +29,7 @@ class Captured:
     tracked: tuple[str, ...] = ()
     loose: tuple[str, ...] = ()
     """These three go into the manifest, which explains them."""
+    needs_format_2: bool = False
 
     def __or__(self, other: "Captured") -> "Captured":
         shared = {key: self.values[key] | other.values[key] for key in self.values if key in other.values}
@@ -38,6 +39,7 @@ class Captured:
             {**self.optimizers, **other.optimizers},
             self.tracked + other.tracked,
             self.loose + other.loose,
+            self.needs_format_2 or other.needs_format_2,
         )
 
     def files(self, rank: int) -> dict[str, TensorFile]:
@@ -86,6 +88,14 @@ class Fresh:
         )
 
 
+@dataclass(frozen=True)
+class Remark:
+    """What a part has to say about a restore."""
+
+    text: str
+    is_warning: bool = False
+
+
 class Part(Protocol):
     """One piece of a run's state."""
 
@@ -99,8 +109,8 @@ class Part(Protocol):
         """What does not fit. It changes nothing, and runs for every part before any is restored."""
         return []
 
-    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
-        """Take the saved state. Gives the settings that the code now builds differently."""
+    def restore(self, saved: Saved, fresh: Fresh) -> Sequence[Edit | Remark]:
+        """Take the saved state. Gives the settings that the code now builds differently, and whatever else is news."""
         ...
 
 
@@ -122,5 +132,5 @@ class Parts(Part):
     def check(self, saved: Saved) -> list[Difference]:
         return [difference for part in self._parts for difference in part.check(saved)]
 
-    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
-        return [edit for part in self._parts for edit in part.restore(saved, fresh)]
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit | Remark]:
+        return [said for part in self._parts for said in part.restore(saved, fresh)]

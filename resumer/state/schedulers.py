@@ -15,18 +15,18 @@ from resumer.state.attributes import Attributes, is_data
 _LEFT_OUT = ("keys", "_var_name", "verbose")
 
 
-def _family(scheduler: lr.LRScheduler, path: str = "") -> Iterator[tuple[str, lr.LRScheduler]]:
+def family(scheduler: lr.LRScheduler, path: str = "") -> Iterator[tuple[str, lr.LRScheduler]]:
     """A scheduler and those inside it, innermost first, each with the prefix of its attributes."""
     for attribute, value in vars(scheduler).items():
         members = dict(enumerate(value)) if isinstance(value, list | tuple) else {"": value}
         for index, member in members.items():
             if isinstance(member, lr.LRScheduler):
-                yield from _family(member, f"{path}{attribute}{index}.")
+                yield from family(member, f"{path}{attribute}{index}.")
     yield path, scheduler
 
 
 def attributes_of(scheduler: lr.LRScheduler, run: Path) -> Attributes:
-    members = dict(_family(scheduler))
+    members = dict(family(scheduler))
 
     def read() -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -49,7 +49,7 @@ def attributes_of(scheduler: lr.LRScheduler, run: Path) -> Attributes:
 
 def refresh(scheduler: lr.LRScheduler) -> None:
     """Work the rate out again where a function gives it, as an edit to a function shows in no attribute."""
-    for _, member in _family(scheduler):
+    for _, member in family(scheduler):
         if type(member) in (lr.LambdaDecay, lr.MultiplicativeDecay, lr.CyclicLR):
             member.last_lr = member.get_lr()
         elif type(member) is lr.LinearWarmup and member.last_epoch >= member.warmup_steps:

@@ -32,7 +32,7 @@ class StepWatch:
     """A step has begun with a backward pass, an update, or a forward pass that moved any running statistic."""
 
     def __init__(self, live: LiveObjects) -> None:
-        self._live, self._statistics = live, live.layers.statistics_reader()
+        self._live, self._version, self._statistics = live, live.layers.version, live.layers.statistics_reader()
         self._updated, self._passes = False, _BACKWARD.count
         self._watched: list[tuple[paddle.Tensor, Callable[[], bool]]] = []
 
@@ -52,6 +52,8 @@ class StepWatch:
     def reset(self) -> None:
         """At the start of a step."""
         self._updated, self._passes = False, _BACKWARD.notice_next()
+        if self._version != (layers := self._live.layers).version:
+            self._version, self._statistics = layers.version, layers.statistics_reader()
         self._watched = [(tensor, memory.watch(tensor)) for tensor in self._statistics()]
 
     @property

@@ -10,6 +10,7 @@ from resumer.checkpoint.progress import Score
 from resumer.config.loading import ConfigSource, load_config
 from resumer.data import collation
 from resumer.engine.engine import Next
+from resumer.engine.restore import SavedRun
 from resumer.errors import ConfigError
 from resumer.supervisor import Supervisor
 from resumer.trainer.construction import Construction
@@ -29,8 +30,8 @@ class Result:
 class Trainer:
     """Subclass it with `build_model`, `train_data` and `train_step`, and call `run()`.
 
-    Saved without being asked: the dict `self.state`, and every attribute not starting with `_` that has
-    `state_dict` and `set_state_dict` once the `build_*` and `*_data` hooks have run.
+    Whatever training changes comes back: in `self.state`, and in all that the trainer's attributes, its models, its
+    callbacks and its data hold. An attribute of its own that starts with `_` is left out.
     """
 
     model: Any = None
@@ -78,6 +79,9 @@ class Trainer:
 
     def input_spec(self) -> Any:
         """The model's inputs as a list of `paddle.static.InputSpec`, for export. None takes them from a batch."""
+
+    def before_restore(self, saved: SavedRun) -> None:
+        """Repeat what the run has done to the model's structure, by `saved.step`, `saved.epoch` or `saved.state`."""
 
     def on_start(self) -> None:
         """After the restore, at every start."""
@@ -144,9 +148,9 @@ class Trainer:
     def evaluate(self, at: int | str | os.PathLike[str] | None = "best") -> dict[str, float]:
         """Validate a checkpoint: "best", a step, a path, or None for the latest. The run folder is only read.
 
-        Afterwards `self.model` holds that checkpoint's weights.
+        Afterwards `self.model` holds that checkpoint's weights, and the trainer its values.
         """
-        job = Job(self._resumer)
+        job = Job(self._resumer, to_train=False)
         job.load(at)
         return job.evaluate()
 

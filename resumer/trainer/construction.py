@@ -1,7 +1,6 @@
 """Runs a Trainer's build hooks in order, checks what they return, and finds what must be saved."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -18,12 +17,15 @@ from resumer.data.recipe import Recipe
 from resumer.distributed import averaging, group
 from resumer.engine.engine import run_folder
 from resumer.engine.observer import Observer
+from resumer.engine.restore import SavedRun
 from resumer.errors import ConfigError
 from resumer.optim import building, groups
-from resumer.state import tracked
 from resumer.state.layers import Layers, unwrapped
 from resumer.state.live import LiveObjects, by_name
+from resumer.state.objects import Public
 from resumer.state.optimizers import is_optimizer
+from resumer.state.stateful import has_state
+from resumer.state.walk.baseline import Root
 from resumer.trainer import hooks
 from resumer.trainer.hooks import Hooks
 from resumer.trainer.scheduling import Scheduling
@@ -46,8 +48,6 @@ class Probe:
 class Built:
     """What the hooks have made for one start."""
 
-    model: Any
-    optimizer: Any
     live: LiveObjects
     train_data: Recipe
     val_data: Recipe | None
@@ -55,13 +55,6 @@ class Built:
     callbacks: Mapping[str, Any]
     hooks: Hooks
     notes: Sequence[str]
-
-    def check_unreplaced(self, model: Any, optimizer: Any) -> None:
-        if model is not self.model or optimizer is not self.optimizer:
-            raise ConfigError(
-                "self.model or self.optimizer was replaced during the run, which a resume could not build again.\n"
-                "Build all optimizers as a dict and choose with minimize(loss, name), or stop and use resume.reinit."
-            )
 
 
 class Construction:
@@ -90,7 +83,7 @@ class Construction:
         seeding.seed_for(self._config.seed, hook)
         return getattr(self.trainer, hook)()
 
-    def build(self) -> Built:
+    def build(self, to_train: bool) -> Built:
         trainer, config = self.trainer, self._config
         if hasattr(trainer, "supervisor"):
             if trainer.supervisor.status == "running":
@@ -98,13 +91,13 @@ class Construction:
             del trainer.supervisor
         for hook in ("train_step", "val_step"):
             hooks.check_signature(getattr(trainer, hook), hook, ["batch"])
-        self._first_state = deepcopy(trainer.state) if self._first_state is None else self._first_state
-        trainer.state, self._notes = deepcopy(self._first_state), []
+        self._first_state = dict(trainer.state) if self._first_state is None else self._first_state
+        trainer.state, self._notes = self._first_state, []
         self._choose_device()
         self._ranks = group.join()
         self._build_model()
         self._train, self._val = self._recipes()
-        feeds = Feeds(config, self._ranks, print)
+        feeds = Feeds(config, self._ranks, print, None)
         feeds.bind("", self._train, stand_in=False)
         self.scheduling = Scheduling(config, feeds.horizon(0), self._build_scheduler)
         self._build_optimizer()
@@ -112,11 +105,47 @@ class Construction:
         for callback in callbacks.values():
             callback.trainer = trainer
         listeners = Hooks(config.seed, {"": trainer} | callbacks, self._base)
-        model, optimizer = trainer.model, trainer.optimizer
-        live = LiveObjects(run_folder(config).path, model, optimizer, None, self._saved(callbacks), self.state)
-        data = self._train, self._val
-        self.built = Built(model, optimizer, live, *data, self._metrics(), callbacks, listeners, self._notes)
+        saved, roots = self._saved(callbacks), self._roots(callbacks if to_train else {})
+        live = LiveObjects(run_folder(config).path, trainer.model, trainer.optimizer, None, saved, self.state, roots)
+        self._in_use = self._main_objects()
+        self.built = Built(live, self._train, self._val, self._metrics(), callbacks, listeners, self._notes)
         return self.built
+
+    def _roots(self, callbacks: Mapping[str, Any]) -> dict[str, Root]:
+        config = self._config
+        roots = self._train.roots("train_data()") | (self._val.roots("val_data()") if self._val else {})
+        roots["self"] = Root(self.trainer, Public(("model", "optimizer", "supervisor", "config")))
+        roots |= {f"self.config.{name}": Root(getattr(config, name)) for name in ("params", "model", "data")}
+        return roots | {name: Root(callback, Public(("trainer",))) for name, callback in callbacks.items()}
+
+    @property
+    def can_rebuild(self) -> bool:
+        return getattr(self.trainer.before_restore, "__func__", None) is not vars(self._base)["before_restore"]
+
+    def rebuild(self, saved: SavedRun) -> None:
+        hooks.check_signature(self.trainer.before_restore, "before_restore", ["saved"])
+        seeding.seed_for(self._config.seed, "before_restore")
+        self.trainer.before_restore(saved)
+        self.follow_replacements()
+
+    def _main_objects(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, given in (("self.model", self.trainer.model), ("self.optimizer", self.trainer.optimizer)):
+            found |= {f"{name}[{k!r}]": v for k, v in given.items()} if isinstance(given, Mapping) else {name: given}
+        return found
+
+    def follow_replacements(self) -> None:
+        """A hook may put another model or optimizer in the place of one, if a resume can do so too."""
+        before, now = self._in_use, self._main_objects()
+        if replaced := [name for name in {**before, **now} if before.get(name) is not now.get(name)]:
+            if not self.can_rebuild:
+                raise ConfigError(
+                    f"{replaced[0]} was replaced during the run, which a resume could not build again.\n"
+                    "Repeat that in before_restore(self, saved), or build all optimizers as a dict at the start and "
+                    "choose with minimize(loss, name)."
+                )
+            self.built.live.replace(self.trainer.model, self.trainer.optimizer)
+            self._in_use = now
 
     def _choose_device(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -192,9 +221,7 @@ class Construction:
         found: dict[str, Any] = {}
         for name, value in {**attributes, **callbacks, "train_data": self._train.dataset}.items():
             is_parameter = isinstance(value, paddle.Tensor) and not value.stop_gradient
-            if (is_parameter or tracked.has_state(value)) and not any(
-                value is v for v in (*positioned, *found.values())
-            ):
+            if (is_parameter or has_state(value)) and not any(value is v for v in (*positioned, *found.values())):
                 found[name] = value
         return found
 

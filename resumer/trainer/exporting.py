@@ -19,7 +19,7 @@ from resumer.wording import listing
 
 def loaded(trainer: Trainer, run: Path, at: str | None) -> tuple[Job, StoredCheckpoint]:
     """The checkpoint is chosen only once all is built, as a live run moves on meanwhile."""
-    job = Job(construction_of(trainer))
+    job = Job(construction_of(trainer), to_train=False)
 
     def load(found: Contents) -> StoredCheckpoint:
         assert found.stored
@@ -32,7 +32,7 @@ def loaded(trainer: Trainer, run: Path, at: str | None) -> tuple[Job, StoredChec
 def export(trainer: Trainer, job: Job, prefix: Path, part: str | None) -> inference.Proof:
     """`part` names one of several models, or a sublayer."""
     model = _chosen(trainer.model, part)
-    with job.engine.live.layers.evaluating(), trainer.supervisor.averaged():
+    with trainer.supervisor.averaged(), job.engine.live.layers.evaluating():
         with paddle.no_grad():
             real = calls.watched(model, lambda: trainer.val_step(_first_batch(job)))
         specs = trainer.input_spec()

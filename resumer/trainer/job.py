@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,10 @@ from resumer.trainer.validation import Evaluated, Validation
 
 
 class Job:
-    def __init__(self, construction: Construction) -> None:
+    def __init__(self, construction: Construction, to_train: bool = True) -> None:
         began = time.monotonic()
-        self._trainer, self._built = trainer, built = construction.trainer, construction.build()
+        self._trainer, self._built = trainer, built = construction.trainer, construction.build(to_train)
+        self._construction = construction
         config, probe = trainer.config, construction.probe
         tasks = [
             built.hooks.has("on_step_end") and Task("on_step_end", Interval(1, "steps")),
@@ -40,6 +41,7 @@ class Job:
             planner=construction.scheduling,
             tasks=[task for task in tasks if task],
             observers=probe.observers,
+            rebuild=construction.rebuild if construction.can_rebuild else None,
             seconds_spent=time.monotonic() - began,
         )
         self._check_scores()
@@ -48,7 +50,7 @@ class Job:
         self.metrics: dict[str, Any] = {}  # of the latest step
         self.validation: Validation | None = None
         if built.val_data:
-            loader = Loader(built.val_data, VALIDATION, config.seed, engine.ranks.rank, engine.ranks.size, True)
+            loader = Loader.of(built.val_data, VALIDATION, config.seed, engine.ranks, stand_in=True)
             model = Evaluated(built.live, engine.average, config.train.amp, engine.ranks)
             feed = Feed(loader, engine.console.say)
             self.validation = Validation(model, feed, self._val_step, built.metrics, probe.validation_batches)
@@ -79,8 +81,15 @@ class Job:
 
     def _emit(self, event: str, *arguments: Any) -> None:
         self._built.hooks.call(event, self.engine.progress.step, *arguments)
+        if event != "on_end":
+            self._construction.follow_replacements()
+
+    def _follow_training(self) -> None:
+        if self.validation and not self.feed.seeds_generators:
+            self.validation.feed.leave_generators_alone()
 
     def start(self) -> None:
+        self._follow_training()
         if self._repeater:
             self._repeater.cut_batches()
         self._emit("on_start")
@@ -100,15 +109,15 @@ class Job:
     def _train_on(self, batch: Batch) -> dict[str, Any]:
         """Run `train_step` on each micro-batch. Gives the means of its metrics."""
         step, passed = self.engine.step, self.engine.guard.passed
-        self._built.check_unreplaced(self._trainer.model, self._trainer.optimizer)
         if passed and passed.policy == "rollback":
             return {"loss": math.nan}
         means, batch = Means(), step.shared_out(batch)
         for piece in batch.pieces:
             passes = step.updater.backward_passes
-            with self._supervisor.autocast(), step.lockstep.watching():
+            with self._supervisor.autocast(), step.lockstep.watching(), self._closure_steps() as closures:
                 metrics = _metrics_of(self._trainer.train_step(step.present(self.feed, batch, piece)), "train_step")
-            if step.updater.backward_passes == passes:
+            self._construction.follow_replacements()
+            if step.updater.backward_passes == passes and not closures:
                 if "loss" not in metrics:
                     raise ConfigError(
                         f'train_step must return a loss, or a dict that has "loss"; it gave {list(metrics)}'
@@ -119,6 +128,21 @@ class Job:
             metrics = scalars(metrics, "train_step")
             means.add(metrics, piece.size)
         return step.with_idle_ranks(batch, dict(metrics) if len(batch.pieces) == 1 else means.values())
+
+    @contextmanager
+    def _closure_steps(self) -> Iterator[list[bool]]:
+        """Gives a list that fills if train_step steps LBFGS, which only it can do."""
+        steps: list[bool] = []
+
+        def note() -> bool:
+            steps.append(True)
+            return True
+
+        with ExitStack() as stack:
+            for optimizer in self._built.live.optimizers.values():
+                if optimizer.needs_closure:
+                    stack.enter_context(optimizer.intercepted(note))
+            yield steps
 
     def do(self, task: str) -> None:
         if task == "on_step_end":
@@ -171,6 +195,7 @@ class Job:
             self._repeater.cut_batches()
 
     def evaluate(self) -> dict[str, float]:
+        self._follow_training()
         if not self.validation:
             raise ConfigError(f"{type(self._trainer).__name__} must define val_data(self) to be evaluated")
         with closing(self.validation.feed):

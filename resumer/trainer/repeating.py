@@ -29,7 +29,7 @@ class Undo:
 
     def __init__(self, live: LiveObjects) -> None:
         self._live, self._parameters = live, list(live.layers.parameters().values())
-        self._put_back = [gradients.keep(self._parameters), live.layers.keep_statistics(), live.user.keep()]
+        self._put_back = [gradients.keep(self._parameters), live.layers.keep_statistics(), live.objects.keep()]
         self._copied: set[str] = set()
         self.is_possible = True
 

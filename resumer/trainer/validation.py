@@ -47,10 +47,10 @@ class Evaluated:
             stack.callback(layers.keep_statistics())
             # The chief's statistics are the ones that the saved model has.
             self.ranks.broadcast(t for name, t in layers.tensors().items() if name.endswith(("._mean", "._variance")))
+            if self.average:  # first, as a layer's eval() may fold an adapter into its weight
+                stack.enter_context(self.average.applied())
             for context in (layers.evaluating(), paddle.no_grad(), precision.autocast(self.amp)):
                 stack.enter_context(context)
-            if self.average:
-                stack.enter_context(self.average.applied())
             yield
 
 
@@ -77,7 +77,7 @@ class Validation:
     ) -> dict[str, float] | str:
         """The metrics, or the reason that `interruption` gave on any rank for cutting the pass short."""
         with self._setting(), ExitStack() as undo:
-            undo.callback(self._model.live.user.keep())  # a pass that does not end is run again from its start
+            undo.callback(self._model.live.objects.keep())  # a pass that does not end is run again from its start
             outcomes, reason = self._pass(take, interruption)
             gathered = self._ranks.exchange((outcomes, reason))
             if reason := next((reason for _, reason in gathered if reason), None):

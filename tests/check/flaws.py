@@ -27,8 +27,8 @@ class Tidy(Toy):
 
     def train_step(self, batch):
         x, y, _ = batch
-        self.last_loss = ((self.model(x).sum(axis=1) - y.astype("float32")) ** 2).mean()
-        return {"loss": self.last_loss * self.weight(), "seconds": time.time() - self._began}
+        loss = ((self.model(x).sum(axis=1) - y.astype("float32")) ** 2).mean()
+        return {"loss": loss * self.weight(), "seconds": time.time() - self._began}
 
     def weight(self):
         return 1.0
@@ -36,7 +36,8 @@ class Tidy(Toy):
 
 class Harmless(Tidy):
     def on_step_end(self, metrics):
-        self.printed = getattr(self, "printed", 0) + 1
+        self._printed = getattr(self, "_printed", 0) + 1
+        self.counted = getattr(self, "counted", 0) + 1
         self.state["elapsed"] = time.time() - self._began
         self.state["steps"] = self.state.get("steps", 0) + 1
 
@@ -50,13 +51,42 @@ class UnsavedCounter(Tidy):
 
 
 class UnseededGenerator(Tidy):
+    def build_model(self):
+        self.rng = np.random.default_rng()
+        return super().build_model()
+
+    def weight(self):
+        return self.rng.random()
+
+
+class PrivateGenerator(Tidy):
+    def build_model(self):
+        self._rng = np.random.default_rng(7)
+        return super().build_model()
+
+    def weight(self):
+        return self._rng.random()
+
+
+class GeneratorsInData(Tidy):
     def train_data(self):
         return Noisy(None)
 
+    def val_data(self):
+        return Noisy(None)
 
-class OwnGenerator(Tidy):
-    def train_data(self):
-        return Noisy(7)
+
+class LateChange(Tidy):
+    """Changes after the check's stop; and then back, so that the ends of all runs agree."""
+
+    _weight = 1.0
+
+    def on_step_end(self, metrics):
+        if self.global_step in (10, 11):
+            self._weight = 0.5 if self.global_step == 10 else 1.0
+
+    def weight(self):
+        return self._weight
 
 
 class ChangingData(Tidy):
@@ -66,11 +96,6 @@ class ChangingData(Tidy):
         samples = Samples()
         samples.x += Path("starts").stat().st_size
         return samples
-
-
-class UnseededValidation(Tidy):
-    def val_data(self):
-        return Noisy(None)
 
 
 class ResetOnStart(Tidy):
@@ -87,16 +112,16 @@ class ResetOnStart(Tidy):
 class FailsOnResume(Tidy):
     def weight(self):
         if self.global_step == 0:
-            self.first = 1.0
-        return self.first
+            self._first = 1.0
+        return self._first
 
 
 class Decay:
     """A callback that forgets how many epochs it has seen."""
 
     def __init__(self):
-        self.epochs = 0
+        self._epochs = 0
 
     def on_epoch_end(self):
-        self.epochs += 1
-        self.trainer.state["decay"] = 0.5**self.epochs
+        self._epochs += 1
+        self.trainer.state["decay"] = 0.5**self._epochs

@@ -51,7 +51,7 @@ def test_the_template_is_exact():
 def test_timers_and_idle_attributes_are_only_notes_and_the_real_run_is_not_touched():
     findings = check("Harmless", "checkpoint.mirror=real-mirror", "validate.every=0.001 s", "train.time_limit=0.001 s")
     assert findings.verdict == "exact"
-    assert findings.unsaved == ("self.printed",)
+    assert findings.unsaved == ("self._printed",)
     assert findings.varying == ("seconds", "self.state['elapsed']")
     assert [path.name for path in Path().iterdir()] == ["job.yaml"]
 
@@ -67,30 +67,35 @@ def test_an_unsaved_counter_is_named_with_the_first_step_that_it_spoils():
     assert "Keep what changes in self.state" in text
 
 
-@pytest.mark.parametrize(
-    ("trainer", "first", "dataset"),
-    [
-        ("UnseededGenerator", (1, "batch"), "train_data()"),
-        ("UnseededValidation", (2, "validation batch"), "val_data()"),
-    ],
-)
-def test_an_unseeded_generator_is_not_repeatable_at_all(trainer, first, dataset):
-    findings = check(trainer)
-    assert (findings.verdict, where(findings)) == ("not repeatable", (*first, "batch[0]"))
-    assert causes(findings) == [(f"{dataset}.rng", "unseeded generator")]
+def test_an_unseeded_generator_is_not_repeatable_at_all():
+    findings = check("UnseededGenerator")
+    assert (findings.verdict, where(findings)) == ("not repeatable", (1, "metric", "loss"))
+    assert causes(findings) == [("self.rng", "unseeded generator")]
+
+
+def test_a_private_generator_repeats_but_does_not_resume():
+    findings = check("PrivateGenerator")
+    assert (findings.verdict, where(findings)) == (NOT_EXACT, (findings.coverage.stop + 1, "metric", "loss"))
+    assert causes(findings) == [("self._rng", "own generator")]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_seeded_generator_repeats_but_does_not_resume(workers):
-    findings = check("OwnGenerator", f"train.workers={workers}")
-    assert (findings.verdict, where(findings)) == (NOT_EXACT, (findings.coverage.stop + 1, "batch", "batch[0]"))
-    assert causes(findings) == [("train_data().rng", "own generator")]
+def test_generators_in_the_data_are_exact(workers):
+    findings = check("GeneratorsInData", f"train.workers={workers}")
+    assert (findings.verdict, findings.unsaved, findings.varying) == ("exact", (), ("seconds",))
+
+
+def test_an_unsaved_change_is_noted_whenever_it_comes():
+    findings = check("LateChange", steps=12)
+    assert findings.coverage.stop < 10
+    assert (findings.verdict, findings.unsaved) == ("exact", ("self._weight",))
+    assert "Changed and not saved" in report.report("job.yaml", findings, 100).plain
 
 
 def test_a_callback_that_forgets_is_caught_at_the_next_epoch_end():
     findings = check("Tidy", f"callbacks=['{FLAWS}:Decay']", steps=15)
     assert (findings.verdict, where(findings)) == (NOT_EXACT, (13, "value", "self.state['decay']"))
-    assert causes(findings)[0] == ("Decay.epochs", "not saved")
+    assert causes(findings)[0] == ("Decay._epochs", "not saved")
 
 
 def test_on_start_that_overwrites_saved_state_is_named():

@@ -269,12 +269,12 @@ def test_a_value_that_cannot_be_saved_is_refused_by_name_when_first_held(tmp_pat
 
     class Holder:
         def state_dict(self):
-            return {"rng": np.random.default_rng()}
+            return {"rows": (row for row in [])}
 
         def set_state_dict(self, saved):
             pass
 
-    with pytest.raises(resumer.ConfigError, match=r"holder\['rng'\] is a Generator"):
+    with pytest.raises(resumer.ConfigError, match=r"holder\['rows'\] is a generator"):
         loop(tmp_path / "b", track={"holder": Holder()})
     assert saved_steps(tmp_path / "a") == []
 

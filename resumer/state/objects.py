@@ -1,0 +1,171 @@
+"""The part for the user's own values: `state` in full, and whatever else training has changed in their objects."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from resumer.config.edits import Edit
+from resumer.errors import CheckpointError, ConfigError
+from resumer.state import tracker
+from resumer.state.part import Captured, Fresh, Part, Remark, Saved
+from resumer.state.tracker import Tracker
+from resumer.state.walk import atoms
+from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
+from resumer.state.walk.baseline import DATA, Baseline, Change, Node, Root, Step, shown
+from resumer.state.walk.changes import family
+from resumer.state.walk.kinds import OPAQUE, POSITIONED, Record
+from resumer.state.walk.reading import Reader
+from resumer.state.walk.writing import Writer
+from resumer.wording import listing
+
+Roots = Mapping[str, Root]
+
+
+class Public(Record):
+    """A Trainer or a callback: not its attributes that start with `_`, nor those that resumer sets."""
+
+    def __init__(self, left_out: Collection[str]) -> None:
+        super().__init__()
+        self._left_out = left_out
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        found = super().attributes(value)
+        return {name: item for name, item in found.items() if not name.startswith("_") and name not in self._left_out}
+
+
+class Objects(Part):
+    """`managed` gives the roots whose tensors other parts save. They may change in mid-run; `roots` do not."""
+
+    tracker: Tracker
+    """From `begin` on."""
+
+    def __init__(self, run: Path, state: dict[Any, Any], roots: Roots, managed: Callable[[], Roots]) -> None:
+        self.state, self.roots, self._managed, self._run = state, dict(roots), managed, run
+        self._keys_at_start = list(state)
+        self._others: list[Tracker] = []
+        self._edges: list[tuple[Node, Step, Any]] = []  # that lead to restored values
+        self._final: list[Change] | None = None
+        self._has_trained = False
+
+    def begin(self, warn: Callable[[str], None], may_roll_back: bool = False) -> None:
+        """Note how everything is built. Call it before any restore."""
+        self._warn, self._may_roll_back, self._followed = warn, may_roll_back, self._managed()
+        roots = {**self._followed, "state": Root(self.state), **self.roots}
+        self.tracker = Tracker(roots, {}, self._run, warn, may_roll_back)
+
+    @property
+    def _baseline(self) -> Baseline:
+        now = self._managed()
+        if now.keys() != self._followed.keys() or any(now[n].value is not r.value for n, r in self._followed.items()):
+            self.tracker.baseline.follow(self._followed, now)
+            self._followed = now
+        return self.tracker.baseline
+
+    def tracker_for(self, roots: Roots) -> Tracker:
+        """For data that comes later, or has a position of its own. It leaves alone what this part follows."""
+        own = {id(root.value) for root in roots.values()}
+        known = {
+            key: OPAQUE
+            for key, node in self.tracker.baseline.nodes.items()
+            if key not in own or node.kind is not POSITIONED
+        }
+        fresh = {name: root for name, root in roots.items() if id(root.value) not in known}
+        self._others.append(Tracker(fresh, known, (self._run, *roots), self._warn, self._may_roll_back))
+        return self._others[-1]
+
+    # Saving
+
+    def _written(self, writer: Writer, name: str, value: Any) -> Any:
+        try:
+            return writer.write(partial(writer.value, value), in_full=True)
+        except UnsavableError as error:
+            raise ConfigError(
+                f"{name}{error.where} {error}, which a checkpoint cannot hold.\n"
+                "It holds numbers, text, arrays, tensors, generators, and collections and plain objects of these. "
+                "Keep anything else somewhere else, and build it from such values."
+            ) from None
+
+    def in_full(self, name: str, value: Any) -> tuple[Any, bool]:
+        """A value as a tree, and whether that needs format 2. Raises ConfigError."""
+        writer = Writer(self.tracker.baseline)
+        return self._written(writer, name, value), writer.has_tags
+
+    def capture(self) -> Captured:
+        writer = Writer(self._baseline)
+        values = {"state": self._written(writer, "state", self.state), "state_keys_at_start": self._keys_at_start}
+        values |= {"state_homes": writer.homes, "objects": self.tracker.records(writer, self._final)}
+        return Captured(values, needs_format_2=writer.has_tags or bool(values["objects"]))
+
+    def tell_of_losses(self) -> None:
+        """After a save."""
+        for each in (self.tracker, *self._others):
+            each.tell_of_losses()
+
+    def keep(self) -> Callable[[], Any]:
+        """Note all but the data. Gives the call that takes back what has changed since."""
+        data = {id(root.value): OPAQUE for root in self.roots.values() if root.limits == DATA}
+        roots = {"state": Root(self.state), **self.roots, **self._managed()}
+        wanted = {name: root for name, root in roots.items() if root.limits != DATA}
+        return tracker.keep({n: r._replace(kind=None) if r.is_own_part else r for n, r in wanted.items()}, data)
+
+    # Restoring
+
+    def read(self, name: str, tree: Any, reader: Reader | None = None) -> Any:
+        reader = reader or Reader(self.tracker.baseline)
+        try:
+            return reader.read(partial(reader.value, tree), first=0)
+        except UnreadableError as error:
+            raise CheckpointError(f"the saved {name} cannot be made again: {error}") from None
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit | Remark]:
+        values, baseline = saved.values, self._baseline
+        stuck = self.tracker.undo() if self._has_trained else []
+        new = [key for key in self._keys_at_start if key in self.state and key not in values["state_keys_at_start"]]
+        added, reader = {key: self.state[key] for key in new}, Reader(baseline, dict(values.get("state_homes", ())))
+        state = added | self.read("state", values["state"], reader)
+        self.state.clear()
+        self.state.update(state)
+        said = self.tracker.restore(values.get("objects", {}), reader)
+        self._edges = [edge for change in self.tracker.restored for edge in _edges_to(change)]
+        if names := [change.name for change in stuck if change.name not in values.get("objects", {})]:
+            said.append(Remark(f"the rollback could not take back what has changed in {listing(names)}", True))
+        return said
+
+    @property
+    def restored(self) -> list[str]:
+        """What came back beyond the usual, in few words."""
+        changes = [change for change in self.tracker.restored if not change.node.is_late]
+        paths = ([*c.node.path, *([c.step] if isinstance(c.step, Step) else [])][:3] for c in changes)
+        return list(dict.fromkeys(family(shown(path)) for path in paths))
+
+    def note_start(self) -> list[str]:
+        """Training is about to begin. Gives what was restored, and has been set again since."""
+        self._has_trained = True
+        edges, self._edges = self._edges, []
+        if not self._final:
+            self.tracker.accept_losses()
+        now = (
+            (node, step, value, node.kind.attributes(node.value).get(step.key, ABSENT)) for node, step, value in edges
+        )
+        return list(dict.fromkeys(shown([*node.path, step]) for node, step, a, b in now if not atoms.same(a, b)))
+
+    def end_training(self) -> None:
+        """What follows the loop is no progress."""
+        self._final = list(self._baseline.changes())
+
+    def leave(self) -> None:
+        if hasattr(self, "tracker"):
+            for each in (self.tracker, *self._others):
+                each.leave()
+
+
+def _edges_to(change: Change) -> list[tuple[Node, Step, Any]]:
+    """The attributes on the way from its root, with what they hold now."""
+    node: Node | None = change.node
+    step, edges = change.step, []
+    while node:
+        if isinstance(step, Step) and step.how == ".":
+            edges.append((node, step, node.kind.attributes(node.value).get(step.key, ABSENT)))
+        step, node = node.step, node.parent
+    return edges

@@ -1,0 +1,135 @@
+"""Follows what training changes behind some roots, and says what comes back and what cannot."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import finalize, ref
+
+from resumer.config.edits import Edit
+from resumer.state.part import Remark
+from resumer.state.walk import atoms, changes
+from resumer.state.walk.baseline import COPIED_BYTES, ORDINARY, Baseline, Change, Root, Step, apply
+from resumer.state.walk.changes import Loss, Records, family
+from resumer.state.walk.kinds import Kind
+from resumer.state.walk.reading import Reader
+from resumer.state.walk.scope import Scope
+from resumer.state.walk.writing import Writer
+from resumer.wording import listing
+
+_REMEDY = (
+    "If training depends on it, keep that part as plain data in `state`, or give its owner state_dict() and "
+    "set_state_dict(). If not, as for a cache, leave it out in one of these ways too, or with a leading _ on a Trainer."
+)
+
+
+@dataclass(frozen=True)
+class _Left:
+    """A change as a run left it. It does not keep its holder alive, if that can be helped."""
+
+    holder: Callable[[], Any]
+    kind: Kind
+    step: Step | str
+    before: Any
+    left: Any  # an atom, or the id of another value
+
+    @classmethod
+    def of(cls, change: Change) -> "_Left":
+        value = change.node.value
+        holder: Callable[[], Any] = ref(value) if type(value).__weakrefoffset__ else lambda: value
+        return cls(holder, change.node.kind, change.step, change.before, _token(change.value))
+
+
+def _token(value: Any) -> Any:
+    return value if atoms.is_atom(value) else id(value)
+
+
+# A notebook may enter a run again with the very objects that it trained. What they hold then is no starting value.
+_EARLIER: dict[tuple[object, int], list[_Left]] = {}  # by run, and by the id of a root for as long as that lives
+
+
+class Tracker:
+    """`run` tells the objects that this run has trained before."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, Root],
+        special: Mapping[int, Kind],
+        run: object,
+        warn: Callable[[str], None],
+        copies_all: bool = False,
+    ) -> None:
+        self._run, self._warn, self._told = run, warn, set[str]()
+        earlier = [left for root in roots.values() for left in _EARLIER.pop((run, id(root.value)), ())]
+        while True:
+            self.baseline = Baseline(roots, Scope(special), ORDINARY.bytes if copies_all else COPIED_BYTES)
+            reached = [left for left in earlier if id(left.holder()) in self.baseline.nodes]
+            if not reached:
+                break
+            earlier = [left for left in earlier if id(left.holder()) not in self.baseline.nodes]
+            for left in reached:
+                self._take_back(left)
+        self._recorder = changes.Recorder(self.baseline)
+        self.restored: list[Change] = []  # by the latest restore
+
+    def _take_back(self, left: _Left) -> None:
+        """Unless the user has set it since."""
+        holder = left.holder()
+        is_as_left = not isinstance(left.step, Step) or atoms.same(
+            _token(self.baseline.nodes[id(holder)].member(left.step)), left.left
+        )
+        if is_as_left:
+            apply(left.kind, holder, left.step, left.before)
+
+    def leave(self) -> None:
+        roots = [node for node in self.baseline.roots.values() if type(node.value).__weakrefoffset__]
+        for root in roots:
+            _EARLIER.pop((self._run, id(root.value)), None)
+        for change in self.baseline.changes():
+            if roots and not change.node.is_late:
+                anchor = change.node.root if change.node.root in roots else roots[0]
+                if (key := (self._run, id(anchor.value))) not in _EARLIER:
+                    finalize(anchor.value, _EARLIER.pop, key, None)
+                _EARLIER.setdefault(key, []).append(_Left.of(change))
+
+    def records(self, writer: Writer | None = None, only: Iterable[Change] | None = None) -> Records:
+        return self._recorder.record(writer or Writer(self.baseline), only)
+
+    @property
+    def losses(self) -> list[Loss]:
+        """What the latest records lack."""
+        return self._recorder.losses
+
+    def accept_losses(self) -> None:
+        """Those so far are no news, as each start has them."""
+        self.records()
+        self._told |= {family(loss.name) for loss in self.losses}
+
+    def tell_of_losses(self) -> None:
+        new = {name: loss for loss in self.losses if (name := family(loss.name)) not in self._told}
+        self._told |= new.keys()
+        if new:
+            lines = [f"{name} has changed, and is not saved: it {loss.problem}" for name, loss in new.items()]
+            more = [f"and {len(lines) - 5} more"] if len(lines) > 5 else []
+            self._warn("\n".join([*lines[:5], *more, _REMEDY]))
+
+    def undo(self) -> list[Change]:
+        """Take back what a restore can bring back. Gives what could not be taken back."""
+        return self._recorder.undo()
+
+    def restore(
+        self, records: Records, reader: Reader | None = None, except_for: Container[str] = ()
+    ) -> list[Edit | Remark]:
+        outcome = changes.restore(self.baseline, reader or Reader(self.baseline), records, except_for)
+        self.restored = outcome.restored
+        said: list[Edit | Remark] = [*outcome.edits]
+        for names, winner in (([edit.key for edit in outcome.edits], "edit"), (outcome.overruled, "saved value")):
+            if names:
+                shown = listing(dict.fromkeys(map(family, names)))
+                said.append(Remark(f"built differently now, and also changed by training: {shown}; the {winner} wins"))
+        failed = {family(loss.name): loss for loss in outcome.failures}
+        return said + [Remark(f"{name} did not come back: {loss.problem}", True) for name, loss in failed.items()]
+
+
+def keep(roots: Mapping[str, Root], special: Mapping[int, Kind] | None = None) -> Callable[[], Any]:
+    """Note how the roots are. Gives the call that undoes what a checkpoint could hold of the changes since."""
+    return changes.Recorder(Baseline(roots, Scope(special), ORDINARY.bytes)).undo

@@ -1,0 +1,5 @@
+"""One walk over the user's objects: what they hold, what training has changed in them, and how that comes back.
+
+`kinds` says how to look into each kind of object, and `scope` which kind a value has. A `baseline` notes all that can
+be reached as training begins. `writing` turns what has changed since into plain data, and `reading` puts it back.
+"""

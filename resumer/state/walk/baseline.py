@@ -1,0 +1,331 @@
+"""All that can be reached from some roots, as it was at one moment; and what has changed in it since."""
+
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from resumer.state.walk import atoms
+from resumer.state.walk.atoms import ABSENT, UnsavableError
+from resumer.state.walk.digests import Digest
+from resumer.state.walk.kinds import ELSEWHERE, OPAQUE, Collection, Kind, Watched
+from resumer.state.walk.scope import Scope
+
+WIDEST = 10_000  # items of a collection that are looked into. In a longer one, only which items it has is watched
+_FEW = 64  # changes in one collection that are told apart
+COPIED_BYTES = 64 * 2**20
+
+
+class Limits(NamedTuple):
+    objects: int
+    bytes: int
+
+
+ORDINARY, DATA = Limits(50_000, 2**30), Limits(20_000, 64 * 2**20)
+
+
+class Step(NamedTuple):
+    """From an object to a member: by attribute, by index or key, or by its place among a dict's keys and values."""
+
+    how: Literal[".", "[", "#"]
+    key: Any
+
+    def __str__(self) -> str:
+        return f".{self.key}" if self.how == "." else f"[{self.key!r}]" if self.how == "[" else "[...]"
+
+
+class Root(NamedTuple):
+    value: Any
+    kind: Kind | None = None  # in place of the one that the scope would give
+    limits: Limits = ORDINARY
+    is_own_part: bool = False  # it gives its own state to another part, which is why its kind here is opaque
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One object, as it was."""
+
+    value: Any
+    kind: Kind
+    limits: Limits
+    parent: "Node | None"
+    step: Any  # a root's is its name
+    attributes: dict[str, Any] = field(default_factory=dict)
+    items: list[Any] | None = None
+    layout: str = ""
+    checksum: str | None = None  # of its content. None if that is too large to be compared: it then counts as changed
+    copy: Any = ABSENT
+    glimpse: str | None = None  # a checksum of a sample, for an object that is not watched
+    is_late: bool = False  # a root that came after the baseline, so that all its attributes count as changed
+    is_gone: bool = False
+    holds_strangers: bool = False  # a set of objects, which have no path: it always counts as changed
+
+    @property
+    def path(self) -> list[Any]:
+        """Its root's name, and the steps from there."""
+        steps, node = [], self
+        while node.parent:
+            steps.append(node.step)
+            node = node.parent
+        return [node.step, *reversed(steps)]
+
+    @property
+    def root(self) -> "Node":
+        node = self
+        while node.parent:
+            node = node.parent
+        return node
+
+    @property
+    def name(self) -> str:
+        return shown(self.path)
+
+    def member(self, step: Step) -> Any:
+        if step.how == ".":
+            return self.attributes.get(step.key, ABSENT)
+        items = self.items or []
+        if step.how == "[" and self.kind.is_mapping:
+            pairs = zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True)
+            return next((item for key, item in pairs if atoms.same(key, step.key)), ABSENT)
+        return items[step.key] if type(step.key) is int and step.key < len(items) else ABSENT
+
+
+def shown(path: list[Any]) -> str:
+    """As the user would write it. A root without a name holds variables."""
+    root, *steps = path
+    text = "".join(map(str, steps)).replace("._sub_layers['", "['").replace("._parameters['", "['")
+    return root + text if not root.startswith("<") else text.removeprefix(".") or root
+
+
+class Change(NamedTuple):
+    node: Node
+    step: Step | Literal["items", "content"]
+    value: Any = None  # a member's, which may be ABSENT; or all items
+
+    @property
+    def name(self) -> str:
+        return shown([*self.node.path, *([self.step] if isinstance(self.step, Step) else [])])
+
+    @property
+    def before(self) -> Any:
+        if isinstance(self.step, Step):
+            return self.node.member(self.step)
+        return self.node.items if self.step == "items" else self.node.copy
+
+
+def apply(kind: Any, holder: Any, step: Step | str, value: Any) -> bool:
+    """Set a member, all items, or the content. Says whether that could be done."""
+    if step == "content":
+        return value is not ABSENT and kind.put(holder, value)
+    if not isinstance(step, Step):
+        kind.fill(holder, value)
+    elif step.how == ".":
+        kind.assign(holder, step.key, value)
+    elif value is not ABSENT:
+        kind.base.__setitem__(holder, step.key, value)
+    elif kind.base.__contains__(holder, step.key):
+        kind.base.__delitem__(holder, step.key)
+    return True
+
+
+class Baseline:
+    """It holds on to what it has seen. Content is copied up to `copied_bytes`, for `undo`."""
+
+    def __init__(self, roots: Mapping[str, Root], scope: Scope | None = None, copied_bytes: int = COPIED_BYTES) -> None:
+        self.scope, self._copied_bytes = scope or Scope(), copied_bytes
+        self.nodes: dict[int, Node] = {}
+        self.roots: dict[str, Node] = {}
+        self.unwatched: list[Node] = []
+        self.generated: dict[str, Any] = {}  # parameters by Paddle's name for them, which differs from build to build
+        self._spent: dict[Limits, Limits] = {}
+        self.extend(roots)
+
+    # Taking it
+
+    def extend(self, roots: Mapping[str, Root]) -> None:
+        """Add roots, and all that is new behind them. Data goes first, as its limits are the lower."""
+        self.scope.special |= {id(root.value): root.kind for root in roots.values() if root.kind}
+        fresh = [node for name, root in roots.items() if (node := self._add_root(name, root))]
+        for limits in sorted({node.limits for node in fresh}):
+            self._walk([node for node in fresh if node.limits == limits], limits)
+
+    def _add_root(self, name: str, root: Root) -> Node | None:
+        """Gives its node if that is new."""
+        if atoms.is_atom(root.value):
+            return None
+        if root.kind:
+            self.scope.special[id(root.value)] = root.kind
+        if known := self.nodes.get(id(root.value)):
+            self.roots[name] = known
+            return None
+        node = self.roots[name] = self._node(root.value, root.limits, None, name)
+        return node
+
+    def _node(self, value: Any, limits: Limits, parent: Node | None, step: Any) -> Node:
+        node = self.nodes[id(value)] = Node(value, self.scope.kind(value), limits, parent, step)
+        if type(value).__name__ == "EagerParamBase":
+            self.generated[value.name] = value
+        return node
+
+    def _walk(self, roots: list[Node], limits: Limits) -> None:
+        queue, seen, (count, size) = deque(roots), [], self._spent.get(limits, (0, 0))
+        while queue:
+            node = queue.popleft()
+            seen.append(node)
+            node.attributes, node.items = node.kind.attributes(node.value), node.kind.items(node.value)
+            members = [(step, item) for step, item in self._members(node) if not atoms.is_atom(item)]
+            if count + len(members) > limits.objects and node.parent and len(members) > _FEW:
+                self._leave_unwatched(node)
+                continue
+            for step, item in members:
+                if id(item) not in self.nodes and item is not ELSEWHERE:
+                    queue.append(self._node(item, limits, node, step))
+                    count += 1
+        sizes = [(node.kind.size(node.value), node) for node in seen if node.kind.has_content]
+        for own_size, node in sorted(sizes, key=operator.itemgetter(0)):
+            node.layout = node.kind.layout(node.value)
+            if size + own_size > limits.bytes:
+                self._leave_unwatched(node)
+                continue
+            size += own_size
+            self._note_content(node, is_copied=size <= self._copied_bytes)
+        self._spent[limits] = Limits(count, size)
+        for node in seen:
+            if not node.kind.is_ordered and not node.kind.is_fixed and len(node.items or ()) <= WIDEST:
+                node.holds_strangers = any(map(self._is_stranger, node.items or ()))
+
+    def _members(self, node: Node) -> Iterator[tuple[Step, Any]]:
+        yield from ((Step(".", name), item) for name, item in node.attributes.items())
+        items, kind = node.items, node.kind
+        if not items or not kind.is_ordered:
+            return
+        half = len(items) // 2 if kind.is_mapping else 0
+        if len(items) - half > WIDEST:
+            if not all(map(atoms.is_atom, items[:: len(items) // 64])):
+                self._leave_unwatched(node)
+            return
+        for index, item in enumerate(items):
+            if type(item) in atoms.NATIVE:
+                continue
+            if not half:
+                yield Step("[", index), item
+            elif index >= half and self.is_address(items[index - half]):
+                yield Step("[", items[index - half]), item
+            else:
+                yield Step("#", index), item
+
+    def is_address(self, key: Any) -> bool:
+        """Whether a dict's key is the same in every process, as `id(p)` and `p.name` are not."""
+        if type(key) is int:
+            return key < 2**32
+        return atoms.is_atom(key) and not (type(key) is str and (key in self.generated or ".w_" in key or ".b_" in key))
+
+    def _is_stranger(self, item: Any) -> bool:
+        kind = OPAQUE if atoms.is_atom(item) or id(item) in self.nodes else self.scope.kind(item)
+        return type(kind) is not Kind and not kind.is_fixed
+
+    def _leave_unwatched(self, node: Node) -> None:
+        node.glimpse = self._glimpse(node)
+        self.unwatched.append(node)
+
+    def _glimpse(self, node: Node) -> str:
+        """Of the items that it had, whatever it has now."""
+        sample = node.value if node.items is None else node.items[:: len(node.items) // 64 + 1]
+        return Digest(sample, self.scope, most_items=1024, most_bytes=2**20).text
+
+    def _checksum(self, node: Node) -> str | None:
+        if node.kind.is_bulk:
+            return node.kind.checksum(node.value)
+        digest = Digest(node.kind.content(node.value), self.scope, 10 * WIDEST, node.limits.bytes)
+        return digest.text if digest.is_complete or isinstance(node.kind, Watched) else None
+
+    def _note_content(self, node: Node, is_copied: bool) -> None:
+        try:
+            node.checksum = self._checksum(node)
+        except UnsavableError:
+            node.checksum = ""
+        else:
+            if is_copied and node.checksum is not None and not isinstance(node.kind, Watched):
+                with suppress(Exception):  # the user's own state_dict may hold anything
+                    node.copy = node.kind.copy(node.value)
+
+    def follow(self, before: Mapping[str, Root], now: Mapping[str, Root]) -> None:
+        """Take note that some roots have moved, gone or come, as layers do when a model is rebuilt in mid-run."""
+        present = {id(root.value) for root in now.values()}
+        for name, root in before.items():
+            if (node := self.roots.pop(name, None)) and id(root.value) not in present:
+                self._drop(node)
+        for name, root in reversed(list(now.items())):
+            if (known := self.nodes.get(id(root.value))) and known.parent is None:
+                self.roots[name], known.step = known, name
+                continue
+            if known:
+                self._drop(known)
+            if late := self._add_root(name, root):
+                late.is_late = True
+
+    def _drop(self, gone: Node) -> None:
+        gone.is_gone = True
+        for key, node in list(self.nodes.items()):  # parents come before their members
+            if node is gone or (node.parent and node.parent.is_gone):
+                node.is_gone = True
+                del self.nodes[key]
+                self.scope.special.pop(key, None)
+
+    # Using it
+
+    def find(self, path: list[Any]) -> Node | None:
+        node = self.roots.get(path[0])
+        for step in path[1:]:
+            node = self.nodes.get(id(node.member(step))) if node else None
+        return node
+
+    def changes(self, nodes: Iterable[Node] | None = None) -> Iterator[Change]:
+        for node in list(self.nodes.values()) if nodes is None else nodes:
+            kind, value = node.kind, node.value
+            now, before = kind.attributes(value), node.attributes
+            if now.keys() != before.keys() or any(map(operator.is_not, now.values(), before.values())):
+                for name in {**now, **before}:
+                    if not atoms.same(item := now.get(name, ABSENT), before.get(name, ABSENT)):
+                        yield Change(node, Step(".", name), item)
+            if node.items is not None and not kind.is_fixed:
+                yield from self._changed_items(node, kind.items(value) or [], node.items)
+            if kind.has_content and node.glimpse is None and self._has_other_content(node):
+                yield Change(node, "content")
+
+    def _has_other_content(self, node: Node) -> bool:
+        try:
+            return node.checksum is None or self._checksum(node) != node.checksum
+        except UnsavableError:
+            return bool(node.checksum)
+
+    def _changed_items(self, node: Node, now: list[Any], before: list[Any]) -> list[Change]:
+        """One by one where they are few, so that an edit of one item does not clash with progress in another."""
+        kind = node.kind
+        if not kind.is_ordered:
+            is_same = len(now) == len(before) and set(map(id, now)) == set(map(id, before))
+            return [] if is_same and not node.holds_strangers else [Change(node, "items", now)]
+        if len(now) == len(before) and (all(map(operator.is_, now, before)) or all(map(atoms.same, now, before))):
+            return []
+        steps: list[Step] = []
+        half, grown = (len(now) // 2, (len(now) - len(before)) // 2) if kind.is_mapping else (0, 0)
+        if kind.is_mapping and 0 <= grown <= _FEW and half <= WIDEST:
+            if all(map(atoms.same, now[: half - grown], before)) and all(map(self.is_address, now[:half])):
+                steps, now = [Step("[", key) for key in now[:half]], now[half:]
+                before = [*before[half - grown :], *[ABSENT] * grown]
+        elif isinstance(kind, Collection) and kind.base is list and len(now) == len(before) <= _FEW:
+            is_shuffled = sorted(map(id, now)) == sorted(map(id, before))
+            steps = [] if is_shuffled else [Step("[", index) for index in range(len(now))]
+        found = [Change(node, step, a) for step, a, b in zip(steps, now, before, strict=False) if not atoms.same(a, b)]
+        return found if 0 < len(found) <= _FEW else [Change(node, "items", kind.items(node.value))]
+
+    def changed_unwatched(self) -> list[Node]:
+        """Those of the objects past the limits in which a sample has changed. The others may have too."""
+        return [node for node in self.unwatched if not node.is_gone and self._glimpse(node) != node.glimpse]
+
+    def undo(self, changes: Iterable[Change] | None = None) -> list[Change]:
+        """Make things as they were. Gives the changes that could not be undone."""
+        wanted = [change for change in (self.changes() if changes is None else changes) if not change.node.is_late]
+        return [c for c in wanted if not apply(c.node.kind, c.node.value, c.step, c.before)]

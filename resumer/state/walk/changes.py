@@ -1,0 +1,143 @@
+"""What training has changed, as records for a checkpoint; and the way from such records back into live objects."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from resumer.config.edits import Edit
+from resumer.state.walk import outlines
+from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
+from resumer.state.walk.baseline import Baseline, Change, Limits, Node, Step, apply
+from resumer.state.walk.kinds import ELSEWHERE, Kind
+from resumer.state.walk.reading import Reader
+from resumer.state.walk.writing import TooLargeError, Writer
+
+Records = dict[str, dict[str, Any]]  # by the name of the changed place
+_ALWAYS_ROOM = 4096  # bytes, so that a cache cannot crowd a counter out
+
+
+def family(name: str) -> str:
+    """One name for all items of a collection."""
+    return re.sub(r"\[\d+\]", "[...]", name)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Something that has changed and is not saved."""
+
+    name: str
+    problem: str
+    kind: Kind | None = None  # of the value
+
+    @classmethod
+    def of_size(cls, name: str, limits: Limits) -> "Loss":
+        return cls(name, f"passes the limit of {limits.bytes >> 20} MiB")
+
+
+class Recorder:
+    """It remembers what was too large, so that a cache costs time only once."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._too_large: set[tuple[Node, Any]] = set()
+        self.losses: list[Loss] = []  # of the latest call
+
+    def record(self, writer: Writer, changes: Iterable[Change] | None = None) -> Records:
+        """What `writer` has written in full already is left out."""
+        records: Records = {}
+        spent: Counter[Limits] = Counter()
+        self.losses = [Loss(node.name, "is too large to be watched") for node in self._baseline.changed_unwatched()]
+        in_full = set(writer.numbers)
+        for change in self._baseline.changes() if changes is None else changes:
+            node, name = change.node, change.name
+            if id(node.value) in in_full or change.value is ELSEWHERE:
+                continue
+            try:
+                if (node, change.step) in self._too_large:
+                    raise TooLargeError("")
+                record = self._record(writer, change, max(node.limits.bytes - spent[node.limits], _ALWAYS_ROOM))
+            except TooLargeError:
+                self._too_large.add((node, change.step))
+                self.losses.append(Loss.of_size(name, node.limits))
+            except UnsavableError as error:
+                if not node.is_late:  # whatever makes the layer again, makes its functions too
+                    self.losses.append(Loss(name + error.where, str(error), self._baseline.scope.kind(change.value)))
+            else:
+                spent[node.limits] += writer.spent
+                while name in records:
+                    name += "'"
+                records[name] = record
+        return records
+
+    def _record(self, writer: Writer, change: Change, room: int) -> dict[str, Any]:
+        node, step = change.node, change.step
+        at = writer.write(partial(writer.step, step)) if isinstance(step, Step) else step
+        record = {"in": writer.write(partial(writer.path, node)), "at": at, "first": len(writer.numbers)}
+        if step == "content":
+            record["is_bulk"] = node.kind.is_bulk
+            record["value"] = writer.write(partial(writer.content, node.value, node.kind), room)
+        elif step == "items":
+            record["value"] = writer.write(partial(writer.items, change.value, node.kind, node.items), room)
+        elif change.value is not ABSENT:
+            record["value"] = writer.write(partial(writer.value, change.value, change.before), room)
+        return record | ({} if node.is_late else {"start": outlines.start_of(self._baseline, change)})
+
+    def undo(self) -> list[Change]:
+        """Take back all that a checkpoint could bring back. Gives what could not be taken back."""
+        changes = list(self._baseline.changes())
+        savable = self.record(Writer(self._baseline), changes)
+        return self._baseline.undo(change for change in changes if change.name in savable or change.value is ELSEWHERE)
+
+
+@dataclass
+class Outcome:
+    """What became of the records."""
+
+    restored: list[Change] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)  # that won over a saved value
+    overruled: list[str] = field(default_factory=list)  # places that began differently, where the saved value won
+    failures: list[Loss] = field(default_factory=list)
+
+
+def restore(baseline: Baseline, reader: Reader, records: Records, except_for: Container[str] = ()) -> Outcome:
+    """Members first and content last, as an optimizer's slots need its parameters."""
+    outcome, changes = Outcome(), []
+    for name, record in records.items():
+        try:
+            change = reader.read(partial(_read, baseline, reader, record), record["first"])
+        except UnreadableError as error:
+            outcome.failures.append(Loss(name, str(error)))
+            continue
+        if change is None or name in except_for:
+            continue
+        now = outlines.start_of(baseline, change)
+        then = record.get("start", now)
+        if then[0] not in (now[0], outlines.NOTHING):
+            outcome.edits.append(Edit(name, then[0], now[0]))
+        else:
+            outcome.overruled += [name] if then[0] != outlines.NOTHING and then != now else []
+            changes.append(change)
+    for change in sorted(changes, key=lambda change: change.step == "content"):
+        if apply(change.node.kind, change.node.value, change.step, change.value):
+            outcome.restored.append(change)
+        else:
+            outcome.failures.append(Loss(change.name, "it is built differently now"))
+    return outcome
+
+
+def _read(baseline: Baseline, reader: Reader, record: Mapping[str, Any]) -> Change | None:
+    """None if the program no longer has the place. The value is read even then, as others may share parts of it."""
+    node, at, tree = baseline.find(reader.path(record["in"])), record["at"], record.get("value")
+    step: Any = at if isinstance(at, str) else reader.step(at)
+    if step == "content":
+        value = reader.content(tree, record["is_bulk"])
+    elif step == "items":
+        value = reader.items(tree, node.items if node else None)
+    else:
+        value = reader.value(tree) if "value" in record else ABSENT
+    if node is None or (isinstance(step, Step) and step.how == "[" and node.items is None):
+        return None
+    return Change(node, step, value)

@@ -1,0 +1,418 @@
+"""How to look into each kind of object, change it, and make another, all without running its class's code.
+
+An object has up to three things: attributes and items, which lead to other objects, and content, which is data alone.
+"""
+
+import array
+import copy
+import gc
+import itertools
+import math
+import operator
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
+from functools import cache, cached_property
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from resumer.checkpoint.tensor_file import raw_bytes
+from resumer.state import stateful
+from resumer.state.walk.atoms import ABSENT, UnsavableError
+
+ELSEWHERE: Any = type("Elsewhere", (), {})()
+"""Stands for an attribute's value that another part of the checkpoint holds."""
+
+
+class Kind:
+    """Of an object that is not looked into. It can be pointed at, if it was there when training began."""
+
+    is_mapping = False  # its items are its keys, and then its values
+    is_ordered = True
+    is_fixed = False  # its items cannot change, so they are its form
+    has_content = False
+    is_bulk = False  # its content is one array or tensor
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+    def assign(self, value: Any, name: str, item: Any) -> None:
+        """`ABSENT` deletes."""
+
+    def items(self, value: Any) -> list[Any] | None:
+        return None
+
+    def fill(self, value: Any, items: list[Any]) -> None:
+        """Make these its only items."""
+
+    def content(self, value: Any) -> Any:
+        return None
+
+    def put(self, value: Any, content: Any) -> bool:
+        """False if the content does not fit."""
+        return False
+
+    def size(self, value: Any) -> int:
+        """Bytes of content, where that is bulk."""
+        return 0
+
+    def checksum(self, value: Any) -> str:
+        """Of content that is bulk."""
+        raise NotImplementedError
+
+    def copy(self, value: Any) -> Any:
+        """Its content, safe from later changes."""
+        return copy.deepcopy(self.content(value))
+
+    def layout(self, value: Any) -> str:
+        """What an edit may change about content, and training cannot: its type and shape."""
+        return f"a {type(value).__name__}"
+
+    def form(self, value: Any) -> Any:
+        """What `blank` needs."""
+        raise UnsavableError(f"is a {type(value).__name__}")
+
+    def blank(self, cls: type, form: Any) -> Any:
+        """A new object that is yet to be filled. Raises UnsavableError for a class that cannot be made so."""
+        raise UnsavableError(f"is a {cls.__name__}")
+
+
+OPAQUE = Kind()
+TOOL = Kind()
+"""A file, a lock, a logger, a progress bar: each process makes its own."""
+POSITIONED = Kind()
+"""A stream or a sampler whose state its feed keeps, since that runs ahead of the position."""
+
+
+@cache
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    bases = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
+    return {name: slot for base in bases for name, slot in base.items() if isinstance(slot, MemberDescriptorType)}
+
+
+@cache
+def _caches(cls: type) -> frozenset[str]:
+    return frozenset(name for base in cls.__mro__ for name, v in vars(base).items() if isinstance(v, cached_property))
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+
+
+class Record(Kind):
+    """An ordinary object. `base` is the built-in class under its own."""
+
+    def __init__(self, base: Any = object) -> None:
+        self.base = base
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        cls: Any = type(value)
+        found = dict(own_dict(value))
+        for name in _caches(cls):  # which follow from the rest, and so must follow an edit
+            found.pop(name, None)
+        for name, slot in _slots(cls).items():
+            with suppress(AttributeError):
+                found[name] = slot.__get__(value)
+        return found
+
+    def assign(self, value: Any, name: str, item: Any) -> None:
+        cls: Any = type(value)
+        slot = _slots(cls).get(name)
+        if item is not ABSENT:
+            slot.__set__(value, item) if slot else operator.setitem(own_dict(value), name, item)
+        elif name in Record.attributes(self, value):
+            slot.__delete__(value) if slot else own_dict(value).pop(name)
+
+    def form(self, value: Any) -> Any:
+        cls: Any = type(value)
+        _check_makeable(cls, self.base)
+        return None
+
+    def blank(self, cls: Any, form: Any) -> Any:
+        _check_makeable(cls, self.base)
+        return self.base.__new__(cls)
+
+
+@cache
+def _check_makeable(cls: Any, base: Any) -> None:
+    if any("__del__" in vars(each) for each in cls.__mro__):  # it owns something outside the process
+        raise UnsavableError(f"is a {cls.__name__}, which has __del__")
+    try:
+        base.__new__(cls)
+    except TypeError:  # it has a part that is not written in Python
+        raise UnsavableError(f"is a {cls.__name__}") from None
+
+
+class Collection(Record):
+    """A list, a deque or a set."""
+
+    def __init__(self, base: Any) -> None:
+        self.base, self.is_ordered = base, base is not set
+
+    def items(self, value: Any) -> list[Any]:
+        return list(self.base.__iter__(value))
+
+    def fill(self, value: Any, items: list[Any]) -> None:
+        self.base.clear(value)
+        (self.base.extend if self.is_ordered else self.base.update)(value, items)
+
+    def form(self, value: Any) -> Any:
+        super().form(value)
+        return value.maxlen if self.base is deque else None
+
+    def blank(self, cls: Any, form: Any) -> Any:
+        made = super().blank(cls, form)
+        if self.base is deque:
+            deque.__init__(made, (), form)
+        return made
+
+
+FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, deque, Counter)}
+
+
+class Dictionary(Record):
+    is_mapping = True
+
+    def items(self, value: Any) -> list[Any]:
+        return [*self.base.keys(value), *self.base.values(value)]
+
+    def fill(self, value: Any, items: list[Any]) -> None:
+        self.base.clear(value)
+        for key, item in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
+            self.base.__setitem__(value, key, item)
+
+    def form(self, value: Any) -> Any:
+        super().form(value)
+        factory: Any = value.default_factory if self.base is defaultdict else None
+        return factory.__name__ if factory in FACTORIES.values() else factory
+
+    def blank(self, cls: Any, form: Any) -> Any:
+        made = super().blank(cls, form)
+        if self.base is defaultdict:
+            defaultdict.__init__(made, FACTORIES[form] if isinstance(form, str) else form)
+        return made
+
+
+class Fixed(Record):
+    """A tuple or a frozenset."""
+
+    is_fixed = True
+
+    def __init__(self, base: Any) -> None:
+        self.base, self.is_ordered = base, base is tuple
+
+    def items(self, value: Any) -> list[Any]:
+        return list(self.base.__iter__(value))
+
+    def form(self, value: Any) -> Any:
+        super().form(value)
+        return self.items(value)
+
+    def blank(self, cls: Any, form: Any) -> Any:
+        _check_makeable(cls, self.base)
+        return self.base.__new__(cls, form)
+
+
+class Array(Kind):
+    has_content = is_bulk = True
+
+    def content(self, value: Any) -> Any:
+        return np.asarray(value)
+
+    def put(self, value: Any, content: Any) -> bool:
+        if fits := (value.dtype, value.shape) == (content.dtype, content.shape) and value.flags.writeable:
+            np.copyto(np.asarray(value), content)
+        return bool(fits)
+
+    def size(self, value: Any) -> int:
+        return value.nbytes
+
+    def checksum(self, value: Any) -> str:
+        return xxhash.xxh3_64_hexdigest(raw_bytes(np.asarray(value)).data) if value.nbytes else ""
+
+    def layout(self, value: Any) -> str:
+        return f"{value.dtype} {list(value.shape)}"
+
+    def form(self, value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            return super().form(value)
+        return [value.dtype, value.shape, "F" if np.isfortran(value) else "C"]
+
+    def blank(self, cls: type, form: Any) -> Any:
+        return np.empty(form[1], form[0], form[2])
+
+
+class ObjectArray(Kind):
+    def items(self, value: Any) -> list[Any]:
+        return list(value.flat)
+
+    def fill(self, value: Any, items: list[Any]) -> None:
+        for index, item in zip(np.ndindex(value.shape), items, strict=True):
+            value[index] = item
+
+    def form(self, value: Any) -> Any:
+        return super().form(value) if value.dtype != object else [value.dtype, value.shape]
+
+    def blank(self, cls: type, form: Any) -> Any:
+        return np.empty(form[1], object)
+
+
+class Buffer(Kind):
+    """A bytearray or an array.array."""
+
+    has_content = is_bulk = True
+
+    def content(self, value: Any) -> Any:
+        return np.frombuffer(bytes(value), np.uint8)
+
+    def put(self, value: Any, content: Any) -> bool:
+        value[:] = array.array(value.typecode, content.tobytes()) if type(value) is array.array else content.tobytes()
+        return True
+
+    def size(self, value: Any) -> int:
+        return len(value) * getattr(value, "itemsize", 1)
+
+    def checksum(self, value: Any) -> str:
+        return xxhash.xxh3_64_hexdigest(value)
+
+    def form(self, value: Any) -> Any:
+        return getattr(value, "typecode", None)
+
+    def blank(self, cls: type, form: Any) -> Any:
+        return array.array(form) if form else bytearray()
+
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_BITS: dict[str, Any] = {
+    name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+}
+
+
+def bits_of(generator: Any) -> Any:
+    """The bit generator under one of NumPy's."""
+    return generator if isinstance(generator, np.random.BitGenerator) else generator._bit_generator
+
+
+class RandomGenerator(Record):
+    has_content = True
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {name: item for name, item in super().attributes(value).items() if name != "gauss_next"}
+
+    def content(self, value: Any) -> Any:
+        if isinstance(value, random.Random):
+            version, words, gauss = random.Random.getstate(value)
+            return [version, np.array(words, np.uint32), gauss]
+        return value.get_state(legacy=False) if isinstance(value, np.random.RandomState) else bits_of(value).state
+
+    def put(self, value: Any, content: Any) -> bool:
+        if isinstance(value, random.Random):
+            random.Random.setstate(value, (content[0], tuple(content[1].tolist()), content[2]))
+        elif content["bit_generator"] != self.form(value):
+            return False
+        elif isinstance(value, np.random.RandomState):
+            value.set_state(content)
+        else:
+            bits_of(value).state = content
+        return True
+
+    def form(self, value: Any) -> Any:
+        return None if isinstance(value, random.Random) else type(bits_of(value)).__name__
+
+    def blank(self, cls: Any, form: Any) -> Any:
+        if issubclass(cls, random.Random):
+            return random.Random.__new__(cls)
+        if form not in _BITS or not cls.__module__.startswith("numpy."):
+            raise UnsavableError(f"is a {cls.__name__}")
+        return _BITS[form](0) if issubclass(cls, np.random.BitGenerator) else cls(_BITS[form](0))
+
+
+class Stateful(Kind):
+    """An object with `state_dict` and a method that takes it back. It knows best what its state is."""
+
+    has_content = True
+
+    def content(self, value: Any) -> Any:
+        try:
+            return value.state_dict()
+        except Exception as error:
+            raise UnsavableError(f"has a state_dict() that raises {type(error).__name__}") from error
+
+    def put(self, value: Any, content: Any) -> bool:
+        stateful.set_state(value, content)
+        return True
+
+
+COUNTABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
+
+
+class Countable(Kind):
+    """An iterator over a list, a tuple or a range, or an `itertools.count`. It can be moved on, but not back."""
+
+    has_content = True
+
+    def content(self, value: Any) -> Any:
+        return self.form(value) if type(value) is itertools.count else operator.length_hint(value)
+
+    def put(self, value: Any, content: Any) -> bool:
+        now = self.content(value)
+        steps = (content[0] - now[0]) // (now[1] or 1) if type(value) is itertools.count else now - content
+        deque(itertools.islice(value, max(steps, 0)), maxlen=0)
+        return bool(self.content(value) == content)
+
+    def form(self, value: Any) -> Any:
+        if type(value) is not itertools.count:
+            return list(copy.copy(value))
+        numbers = repr(value).removeprefix("count(").removesuffix(")").split(", ")
+        return [*map(int, numbers), 1][:2] if "." not in repr(value) else super().form(value)
+
+    def blank(self, cls: type, form: Any) -> Any:
+        return itertools.count(*form) if cls is itertools.count else iter(form)
+
+
+class Watched(Kind):
+    """An object of which one can tell that it has changed, but that cannot be saved. Its content is only a sign."""
+
+    has_content = True
+
+
+class Running(Watched):
+    """A generator, or any other built-in iterator."""
+
+    def content(self, value: Any, depth: int = 4) -> Any:
+        if frame := getattr(value, "gi_frame", None):
+            held = [frame.f_lasti, *frame.f_locals.values(), *filter(_is_iterator, gc.get_referents(value))]
+        else:
+            held = [item for each in gc.get_referents(value) for item in (each if type(each) is tuple else [each])]
+        signs = [item if type(item) in (int, float) else len(item) for item in held if type(item) in (int, float, list)]
+        inner = [self.content(item, depth - 1) for item in held if _is_iterator(item) and depth]
+        return [operator.length_hint(value), signs, inner]
+
+
+def _is_iterator(value: Any) -> bool:
+    return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
+
+
+class Table(Watched):
+    """A DataFrame or a Series."""
+
+    def content(self, value: Any) -> Any:
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        return [value.shape, *(column.to_numpy() for column in columns if column.dtype.kind in "biuf")]
+
+    def size(self, value: Any) -> int:
+        return 8 * math.prod(value.shape)
+
+
+_COLLECTIONS: dict[type, Kind] = {
+    **{base: Collection(base) for base in (list, deque, set)},
+    **{base: Dictionary(base) for base in (OrderedDict, defaultdict, dict)},
+    **{base: Fixed(base) for base in (tuple, frozenset)},
+}
+
+
+def of_collection(cls: type) -> Kind | None:
+    return next((_COLLECTIONS[base] for base in cls.__mro__ if base in _COLLECTIONS), None)

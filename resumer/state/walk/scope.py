@@ -1,0 +1,154 @@
+"""Which kind a value has, and so where the walk goes and where it stays out."""
+
+import array
+import io
+import logging
+import random
+import sys
+import threading
+from collections.abc import Mapping
+from functools import cache, partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+
+from resumer.checkpoint.values import Tag
+from resumer.state import memory, stateful
+from resumer.state.walk import kinds, paddle_kinds
+from resumer.state.walk.atoms import ABSENT
+from resumer.state.walk.kinds import OPAQUE, TOOL, Kind
+
+RECORD, ARRAY, OBJECT_ARRAY, TENSOR = kinds.Record(), kinds.Array(), kinds.ObjectArray(), paddle_kinds.Tensor()
+_STATEFUL = kinds.Stateful()
+_OPEN_MODULES = ("types", "argparse", "collections", "queue")  # of the standard library, for their plain holders
+_TOOL_CLASSES = (io.IOBase, logging.Filterer, logging.LoggerAdapter, threading.Thread, ModuleType)
+_TOOL_MODULES = (
+    *("resumer", "threading", "_thread", "multiprocessing", "concurrent", "_csv", "csv", "tempfile", "contextlib"),
+    *("tensorboardX", "tensorboard", "visualdl", "wandb", "mlflow", "loguru", "tqdm", "rich", "matplotlib"),
+    *("IPython", "ipykernel", "ipywidgets", "_pytest", "paddle.hapi.progressbar", "paddle.profiler"),
+)
+_CLOSED_MODULES = ("paddle.jit", "paddle.base", "paddle.static", "paddle.pir", "paddle.distributed", "pandas", "numpy")
+_BY_BASE: list[tuple[Any, Kind]] = [
+    (np.ndarray, ARRAY),
+    (paddle.Tensor, TENSOR),
+    ((bytearray, array.array), kinds.Buffer()),
+    (random.SystemRandom, OPAQUE),
+    (kinds.GENERATORS, kinds.RandomGenerator()),
+    (kinds.COUNTABLE, kinds.Countable()),
+    (Tag, RECORD),
+    (Layer, paddle_kinds.FreeLayer()),
+    (Optimizer, paddle_kinds.FreeOptimizer()),
+    ((LRScheduler, paddle.io.Sampler), RECORD),  # a scheduler's state_dict loses part of its state
+    (type, OPAQUE),
+    (_TOOL_CLASSES, TOOL),
+]
+
+
+def _is_in(module: str, packages: tuple[str, ...]) -> bool:
+    return f"{module}.".startswith(tuple(f"{package}." for package in packages))
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is Python's, Paddle's, NumPy's or resumer's."""
+    return module.partition(".")[0] in (*sys.stdlib_module_names, "paddle", "numpy", "resumer")
+
+
+@cache
+def kind_of_class(cls: type) -> Kind:
+    if kind := next((kind for base, kind in _BY_BASE if issubclass(cls, base)), None):
+        return kind
+    module = str(cls.__module__)
+    if any(_is_in(str(base.__module__), _TOOL_MODULES) for base in cls.__mro__ if base.__module__ != "contextlib"):
+        return TOOL
+    if stateful.class_has_state(cls):
+        return _STATEFUL
+    if kind := kinds.of_collection(cls):
+        return kind
+    if module.startswith("pandas") and cls.__name__ in ("DataFrame", "Series"):
+        return kinds.Table()
+    if module in ("builtins", "itertools"):
+        return kinds.Running() if hasattr(cls, "__next__") else OPAQUE
+    # A class that `type()` or `make_dataclass` made may claim to be of the standard library.
+    is_standard = is_library(module) and getattr(sys.modules.get(module), cls.__name__, None) is cls
+    if _is_in(module, _CLOSED_MODULES) or (is_standard and not _is_in(module, ("paddle", *_OPEN_MODULES))):
+        return OPAQUE
+    return kinds.Record(cls) if module == "types" else RECORD
+
+
+class Function(Kind):
+    """What a function keeps from call to call: its closure, its default values and its attributes."""
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        if type(value) is MethodType:
+            return {"__self__": value.__self__, "__func__": value.__func__}
+        if isinstance(value, partial):
+            return {"func": value.func, "args": value.args, "keywords": value.keywords}
+        found = vars(value) | ({"__defaults__": value.__defaults__} if value.__defaults__ else {})
+        for name, cell in self._cells(value).items():
+            if (held := _held_by(cell)) is not ABSENT and name != "__class__":
+                found[name] = held
+        return found
+
+    @staticmethod
+    def _cells(function: FunctionType) -> dict[str, Any]:
+        return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+    def assign(self, value: Any, name: str, item: Any) -> None:
+        holder, key = (self._cells(value)[name], "cell_contents") if name in self._cells(value) else (value, name)
+        delattr(holder, key) if item is ABSENT else setattr(holder, key, item)
+
+
+def _held_by(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+class Class(Kind):
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {name: item for name, item in vars(value).items() if not name.startswith(("__", "_abc_"))}
+
+    def assign(self, value: Any, name: str, item: Any) -> None:
+        type.__delattr__(value, name) if item is ABSENT else type.__setattr__(value, name, item)
+
+
+FUNCTION, CLASS = Function(), Class()
+
+
+class Scope:
+    """The walk of a checkpoint: objects, but no code. `special` has the kinds of single objects, by their id."""
+
+    def __init__(self, special: Mapping[int, Kind] | None = None) -> None:
+        self.special = dict(special or {})
+
+    def kind(self, value: Any) -> Kind:
+        if kind := self.special.get(id(value)):
+            return kind
+        kind = kind_of_class(type(value))  # type: ignore[arg-type]
+        if kind is ARRAY:
+            return OBJECT_ARRAY if value.dtype.hasobject else kind
+        if kind is TENSOR:
+            return kind if memory.has_bytes(value) else OPAQUE
+        return self._of_closed(value) if kind is OPAQUE else kind
+
+    def _of_closed(self, value: Any) -> Kind:
+        return OPAQUE
+
+
+class WideScope(Scope):
+    """Also goes into the program's own functions and classes."""
+
+    def is_own(self, module: str) -> bool:
+        return not is_library(module)
+
+    def _of_closed(self, value: Any) -> Kind:
+        cls = type(value)
+        if cls is MethodType or cls is partial or (cls is FunctionType and self.is_own(str(value.__module__))):
+            return FUNCTION
+        return CLASS if issubclass(cls, type) and self.is_own(str(value.__module__)) else OPAQUE

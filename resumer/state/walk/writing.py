@@ -1,0 +1,260 @@
+"""Turns live objects into a tree of plain data that keeps their aliases and cycles.
+
+Each object that can change gets a number as it is first met, and is `same(number)` from then on. One that the baseline
+knows is `built(path)`. Lists, dicts and the like stay what they are, so plain data is written as it always was.
+"""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from resumer.checkpoint.manifest import ITEM_SIZES
+from resumer.checkpoint.values import Tag
+from resumer.state.walk import atoms, columns
+from resumer.state.walk.atoms import ABSENT, UnsavableError
+from resumer.state.walk.baseline import WIDEST, Baseline, Node, Step
+from resumer.state.walk.kinds import FACTORIES, Kind, Watched
+from resumer.state.walk.scope import ARRAY, TENSOR
+
+SEQUENCES, MAPPINGS = (list, deque, set), (dict, OrderedDict, Counter, defaultdict)
+_FORMAT_1_FACTORIES = [None, *(FACTORIES[name] for name in ("list", "dict", "set", "int", "float", "str"))]
+OBJECT_BYTES = 256  # what each object counts for, against a limit
+DEEPEST = 10  # further objects are filled in afterwards, so that a long chain needs no deep recursion
+_DEEPEST_FIXED = 40
+_MANY_TENSORS = 5000
+
+
+class TooLargeError(UnsavableError):
+    pass
+
+
+class Writer:
+    def __init__(self, baseline: Baseline) -> None:
+        self.baseline = baseline
+        self.numbers: dict[int, int] = {}
+        self.homes: list[list[Any]] = []  # [number, path] for objects of the baseline that were written in full
+        self.has_tags = False
+        self.spent, self._room = 0, float("inf")
+        self._held: list[Any] = []  # or an id could be used twice
+        self._later: deque[tuple[int, Any]] = deque()
+        self._is_in_full, self._depth, self._tensors = False, 0, 0
+
+    def write(self, make: Callable[[], Any], room: float = float("inf"), in_full: bool = False) -> Any:
+        """The tree that `make` builds with the calls below. If that raises UnsavableError, it has left no trace.
+
+        `in_full` writes plain data even where the baseline knows it.
+        """
+        marks = len(self.numbers), len(self.homes), self.has_tags
+        self.spent, self._room, self._is_in_full, self._depth = 0, room, in_full, 0
+        try:
+            tree, bodies = make(), []
+            while self._later:
+                number, value = self._later.popleft()
+                bodies.append([number, *self._body(value, self.baseline.scope.kind(value), None)])
+        except UnsavableError:
+            while len(self.numbers) > marks[0]:
+                self.numbers.popitem()
+            del self.homes[marks[1] :]
+            self.has_tags = marks[2]
+            self._later.clear()
+            raise
+        return self.tag("graph", tree, bodies) if bodies else tree
+
+    def tag(self, name: str, *parts: Any) -> Tag:
+        self.has_tags = True
+        return Tag(name, parts)
+
+    def spend(self, size: int) -> None:
+        self.spent += size
+        if self.spent > self._room:
+            raise TooLargeError("is too large")
+
+    def number(self, value: Any) -> int:
+        self._held.append(value)
+        return self.numbers.setdefault(id(value), len(self.numbers))
+
+    @contextmanager
+    def deeper(self) -> Iterator[int]:
+        self._depth += 1
+        try:
+            yield self._depth
+        finally:
+            self._depth -= 1
+
+    def path(self, node: Node) -> list[Any]:
+        root, *steps = node.path
+        return [root, *map(self.step, steps)]
+
+    def step(self, step: Step) -> list[Any]:
+        return [step.how, self.value(step.key)]
+
+    def value(self, value: Any, former: Any = ABSENT) -> Any:
+        """`former` was in its place as training began. It lends the members that cannot be written."""
+        cls: Any = type(value)
+        if cls in atoms.NATIVE:
+            self.spend(len(value) if cls in (str, bytes) else 8)
+            return value
+        if atoms.is_atom(value):
+            self.has_tags |= not atoms.is_native(value)
+            return atoms.spelled(value)
+        if id(value) in self.numbers:
+            return self.tag("same", self.numbers[id(value)])
+        kind, node = self.baseline.scope.kind(value), self.baseline.nodes.get(id(value))
+        is_plain = _is_plain(value, kind)
+        if node and not (self._is_in_full and is_plain):
+            return self.tag("built", self.path(node))
+        if node and not kind.is_fixed:
+            self.homes.append([len(self.numbers), self.path(node)])
+        self.spend(OBJECT_BYTES)
+        with self.deeper() as depth:
+            if depth > _DEEPEST_FIXED:
+                raise UnsavableError("is nested too deeply")
+            if kind.is_bulk:
+                return self._bulk(value, kind, is_plain)
+            if is_plain and (depth <= DEEPEST or kind.is_fixed) and (tree := self._plain(value, kind)) is not None:
+                return tree
+            lender = self.baseline.nodes.get(id(former)) if type(former) is cls else None
+            return self._object(value, kind, lender, is_deferred=depth > DEEPEST and not kind.is_fixed)
+
+    def _bulk(self, value: Any, kind: Kind, is_plain: bool) -> Any:
+        base = self.baseline.nodes.get(id(value.base)) if type(value) is np.ndarray else None
+        if base and base.kind is ARRAY and base.value.flags.c_contiguous and not self._is_in_full:
+            self.number(value)
+            offset = value.ctypes.data - base.value.ctypes.data
+            return self.tag("view", self.path(base), self.value(value.dtype), value.shape, offset, value.strides)
+        if not is_plain:
+            return self._object(value, kind, None, is_deferred=False)
+        self.number(value)
+        return self.content(value, kind)
+
+    def _plain(self, value: Any, kind: Kind) -> Any:
+        """A collection as one of its own class; None if format 1 has no such form for it."""
+        cls, items = type(value), kind.items(value) or []
+        half = len(items) // 2 if kind.is_mapping else 0
+        keys = items[:half] if kind.is_ordered else items
+        if self._needs_columns(items) or not all(atoms.is_native(k) and self._owner(k) is None for k in keys):
+            return None
+        if not kind.is_fixed:
+            self.number(value)
+        trees = self._rows(items[half:], keys if kind.is_mapping else range(len(items)))
+        first = [value.default_factory] if cls is defaultdict else []
+        if kind.is_mapping:
+            return cls(*first, dict(zip(keys, trees, strict=True)))
+        return deque(trees, value.maxlen) if cls is deque else cls(trees)
+
+    def _rows(self, items: list[Any], keys: Any) -> list[Any]:
+        trees: list[Any] = []
+        try:
+            trees += map(self.value, items)
+        except UnsavableError as error:
+            error.where = f"[{keys[len(trees)]!r}]{error.where}"
+            raise
+        return trees
+
+    def _needs_columns(self, items: list[Any]) -> bool:
+        least = 16 if self._tensors > _MANY_TENSORS else 1000
+        return len(items) >= least and not atoms.NATIVE.issuperset(map(type, items))
+
+    def _owner(self, key: Any) -> Any:
+        """The object whose id or generated name a dict's key is."""
+        if type(key) is int and key >= 2**32 and key in self.baseline.nodes:
+            return self.baseline.nodes[key].value
+        return self.baseline.generated.get(key) if type(key) is str else None
+
+    def _object(self, value: Any, kind: Kind, lender: Node | None, is_deferred: bool) -> Tag:
+        form = self._form(value, kind, lender)
+        head = atoms.class_name(type(value)), form
+        if kind.is_fixed:
+            return self.tag("fixed", *head, self._attributes(value, kind, lender))
+        number = self.number(value)
+        if is_deferred:
+            self._later.append((number, value))
+            return self.tag("object", *head)
+        return self.tag("object", *head, *self._body(value, kind, lender))
+
+    def _form(self, value: Any, kind: Kind, lender: Node | None) -> Any:
+        if kind.is_fixed:
+            return self.items(kind.form(value), kind)
+        try:
+            return self.value(kind.form(value))
+        except UnsavableError:
+            if not lender or not kind.is_mapping:
+                raise
+            return self.tag("form of", self.path(lender))  # a defaultdict with a new function for its values
+
+    def _body(self, value: Any, kind: Kind, lender: Node | None) -> list[Any]:
+        attributes, items = self._attributes(value, kind, lender), kind.items(value)
+        content = self.content(value, kind) if kind.has_content else None
+        return [attributes, None if items is None else self.items(items, kind), content]
+
+    def _attributes(self, value: Any, kind: Kind, lender: Node | None) -> dict[str, Any]:
+        trees = {}
+        for name, item in kind.attributes(value).items():
+            former = lender.attributes.get(name, ABSENT) if lender else ABSENT
+            is_closed = type(self.baseline.scope.kind(item)) is Kind or type(item).__name__ in ("function", "method")
+            is_lent = is_closed and type(former) is type(item) and id(former) in self.baseline.nodes
+            try:
+                trees[name] = self.value(former if is_lent and id(item) not in self.baseline.nodes else item, former)
+            except UnsavableError as error:
+                error.where = f".{name}{error.where}"
+                raise
+        return trees
+
+    def content(self, value: Any, kind: Kind) -> Any:
+        if isinstance(kind, Watched):
+            raise UnsavableError(f"is a {type(value).__name__}")
+        if not kind.is_bulk:
+            was_in_full, self._is_in_full, homes = self._is_in_full, True, len(self.homes)
+            try:
+                return self.value(kind.content(value))
+            finally:
+                self._is_in_full = was_in_full
+                del self.homes[homes:]  # the object takes its content back itself
+        self.spend(kind.size(value))
+        self._tensors += 1
+        content = kind.content(value)
+        if kind is TENSOR or _has_a_format(content):
+            return content
+        return self.tag("bytes", self.value(content.dtype), content.shape, np.frombuffer(content.tobytes(), np.uint8))
+
+    def items(self, items: list[Any], kind: Kind, before: list[Any] | None = None) -> Any:
+        """`before` are the items that the collection had. In a long one they have no paths, and go by their index."""
+        if before and len(before) > WIDEST and kind.is_ordered:
+            self.spend(8 * len(items))
+            old = dict(zip(map(id, before), range(len(before)), strict=True))
+            places = np.array([old.get(id(item), -1) for item in items], np.int64)
+            return self.tag("rearranged", places, self._sequence([items[i] for i in np.flatnonzero(places < 0)]))
+        half = len(items) // 2 if kind.is_mapping else 0
+        if self._needs_columns(items) and all(self._owner(key) is None for key in items[:half]):
+            return self.tag("columns", columns.write(self, items))
+        keys = [self._key(key) for key in items[:half]]
+        return keys + self._rows(items[half:], items[:half] or range(len(items)))
+
+    def _sequence(self, items: list[Any]) -> Any:
+        if self._needs_columns(items):
+            return self.tag("columns", columns.write(self, items))
+        return self._rows(items, range(len(items)))
+
+    def _key(self, key: Any) -> Any:
+        owner = self._owner(key)
+        return self.value(key) if owner is None else self.tag(f"{type(key).__name__} of", self.value(owner))
+
+
+def _has_a_format(array: np.ndarray) -> bool:
+    return array.dtype.kind == "U" or (array.dtype.name in ITEM_SIZES and array.dtype.isnative)
+
+
+def _is_plain(value: Any, kind: Kind) -> bool:
+    """Whether it is data of a class that format 1 knows."""
+    cls = type(value)
+    if kind is ARRAY:
+        return cls is np.ndarray and _has_a_format(value) and not np.isfortran(value)
+    if kind is TENSOR:
+        return cls is paddle.Tensor and (value.stop_gradient or not value.is_leaf) and not vars(value)
+    if cls is defaultdict:
+        return value.default_factory in _FORMAT_1_FACTORIES
+    return cls in (*SEQUENCES, *MAPPINGS, tuple, frozenset) and type(kind) is not Kind
