@@ -65,7 +65,7 @@ def is_own(attribute):
 
 
 # Paddle's and a named tuple's, which some of resumer's classes happen to have too.
-NOT_OURS = {"_layers", "_buffers", "_place", "_name", "_fields"}
+NOT_OURS = {"_layers", "_buffers", "_parameters", "_place", "_name", "_fields"}
 
 
 def foreign_private_names(trees):

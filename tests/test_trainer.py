@@ -27,20 +27,20 @@ class Tally:
 
 class Diary:
     def __init__(self):
-        self.events = []
+        self._events = []
 
     def __getattr__(self, name):
         if not name.startswith("on_"):
             raise AttributeError(name)
-        return lambda *_: self.events.append((name, self.trainer.global_step, self.trainer.epoch))
+        return lambda *_: self._events.append((name, self.trainer.global_step, self.trainer.epoch))
 
 
 def test_events_come_in_order_and_a_resume_does_first_what_is_owed(tmp_path):
     first, second = Diary(), Diary()
     train(tmp_path, "train.steps=7", callbacks=[first], stop_at=6)
     train(tmp_path, "train.steps=7", callbacks=[second])
-    assert first.events[-3:] == [("on_step_end", 5, 0), ("on_step_end", 6, 1), ("on_end", 6, 1)]
-    assert second.events == [
+    assert first._events[-3:] == [("on_step_end", 5, 0), ("on_step_end", 6, 1), ("on_end", 6, 1)]
+    assert second._events == [
         ("on_start", 6, 1),
         ("on_validation_end", 6, 1),
         ("on_epoch_end", 6, 1),

@@ -1,5 +1,6 @@
 """A small job that has everything which makes resuming hard, and the means to compare two runs of it."""
 
+import dataclasses
 import json
 import os
 import random
@@ -9,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+import xxhash
 import yaml
 from paddle import nn
 
 import resumer
+from resumer.checkpoint import manifest
 
 
 class Net(nn.Layer):
@@ -157,3 +160,13 @@ def assert_resumes_exactly(tmp_path, *overrides, stops=(3, 6, 11), kind=Toy):
     assert stopped.result == straight.result
     assert_same_run(tmp_path / "stopped", tmp_path / "straight")
     return straight, stopped
+
+
+def edit_values(checkpoint, change):
+    """Make a checkpoint look as if its state.json had been written otherwise."""
+    values = json.loads((checkpoint / "state.json").read_bytes())
+    change(values)
+    (checkpoint / "state.json").write_bytes(raw := json.dumps(values).encode())
+    stored = manifest.decode((checkpoint / "manifest.json").read_bytes(), checkpoint)
+    files = stored.files | {"state.json": manifest.FileEntry(len(raw), xxhash.xxh3_64_hexdigest(raw))}
+    (checkpoint / "manifest.json").write_bytes(manifest.encode(dataclasses.replace(stored, files=files)))

@@ -17,6 +17,7 @@ def of_repeats(first: Trace, second: Trace, monitor: str, coverage: Coverage) ->
     if telling := next((d for d in differences if _steers(d, monitor)), None):
         return Findings("not repeatable", coverage, telling, _built_differently(first, second, telling))
     data = [name for name in _unequal(first.at_start, second.at_start) if name.startswith(_DATASETS)]
+    data = [name for name in data if not first.at_start.get(name, _ABSENT).is_generator]  # loading seeds those
     return Findings("exact", coverage, varying=tuple(dict.fromkeys([*(d.name for d in differences), *data])))
 
 

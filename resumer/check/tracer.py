@@ -122,7 +122,7 @@ class Tracer(Observer):
         roots = datasets | samplers | callbacks | own
         roots |= _shared_by(type(trainer), *map(type, datasets.values()))
         saved = dict(walk({"self.state": trainer.state})) | _tensors(captured)
-        self.trace.saved = sorted({*self.trace.saved, *saved, *captured.values["objects"]})
+        self.trace.saved = sorted({*self.trace.saved, *saved, *built.live.objects.restored_names})
         return dict(walk(roots, skipping={id(trainer.state), *map(id, built.live.layers.tensors().values())})) | saved
 
 

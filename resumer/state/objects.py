@@ -139,6 +139,10 @@ class Objects(Part):
         paths = ([*c.node.path, *([c.step] if isinstance(c.step, Step) else [])][:3] for c in changes)
         return list(dict.fromkeys(family(shown(path)) for path in paths))
 
+    @property
+    def restored_names(self) -> list[str]:
+        return [change.name for change in self.tracker.restored]
+
     def note_start(self) -> list[str]:
         """Training is about to begin. Gives what was restored, and has been set again since."""
         self._has_trained = True

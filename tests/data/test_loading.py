@@ -46,22 +46,26 @@ def test_the_shuffle_is_well_mixed():
         assert abs(np.corrcoef(a, b)[0, 1]) < 0.02
 
 
+LOADED = []
+
+
 class Counting:
     def __init__(self, length):
-        self.length, self.loaded = length, []
+        self.length = length
+        LOADED.clear()
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.loaded.append(index)
+        LOADED.append(index)
         return index
 
 
 def test_a_resume_loads_no_skipped_sample_even_of_a_billion(tmp_path):
     take(tmp_path, Counting(10**9), 5, 4)
     dataset = Counting(10**9)
-    assert take(tmp_path, dataset, 1, 4) == [dataset.loaded]
+    assert take(tmp_path, dataset, 1, 4) == [LOADED]
 
 
 class KnowsItsEpoch(Counting):
@@ -219,7 +223,7 @@ def test_arrays_and_getitems_hand_over_whole_batches(tmp_path):
     datasets = [arrays, Whole(9), io.TensorDataset([*map(paddle.to_tensor, arrays)]), list(zip(*arrays, strict=True))]
     results = [take(tmp_path / str(number), dataset, 5, 4) for number, dataset in enumerate(datasets)]
     assert all(result == results[-1] for result in results)
-    assert datasets[1].loaded == []
+    assert LOADED == []
 
 
 def test_collation_keeps_the_structure():

@@ -253,3 +253,32 @@ def test_what_could_not_be_resumed_is_refused(tmp_path):
     ]:
         with pytest.raises(resumer.ConfigError, match=message):
             train(tmp_path / kind.__name__, *settings, kind=kind)
+
+
+def test_a_trainer_can_step_lbfgs_and_is_told_how_if_it_does_not(tmp_path):
+    class Plain(toy.Toy):
+        def build_optimizer(self):
+            return paddle.optimizer.LBFGS(0.5, max_iter=2, parameters=self.model.parameters())
+
+    class Polishing(Plain):
+        def val_step(self, batch):
+            return Plain.train_step(self, batch)
+
+        def train_step(self, batch):
+            def closure():
+                self.optimizer.clear_grad()
+                (loss := self.val_step(batch)["loss"]).backward()
+                return loss
+
+            return {"loss": self.optimizer.step(closure), "in a list": [1.5]}
+
+    toy.assert_resumes_exactly(tmp_path, "scheduler=null", "train.steps=5", stops=(3,), kind=Polishing)
+    assert toy.rows(tmp_path / "straight")[0]["in a list"] == 1.5
+    with pytest.raises(resumer.ConfigError, match="In a Trainer, train_step makes that call"):
+        toy.train(tmp_path / "plain", "scheduler=null", kind=Plain)
+
+
+def test_optimizers_in_a_list_are_asked_for_as_a_dict(tmp_path):
+    kind = type("Listing", (toy.Toy,), {"build_optimizer": lambda self: [toy.Toy.build_optimizer(self)]})
+    with pytest.raises(resumer.ConfigError, match="give several as a dict"):
+        toy.train(tmp_path, kind=kind)

@@ -184,7 +184,7 @@ def test_a_subclass_may_use_any_private_name(tmp_path, undisturbed):
     trainer = train(tmp_path, kind=kind)
     trainer.evaluate()
     assert {getattr(trainer, name)() for name in own} == {"mine"}
-    assert [name for name in dir(trainer) if name[0] == "_" != name[1] and name not in own] == ["_resumer"]
+    assert [name for name in dir(trainer) if name[0] == "_" != name[1] and name not in own] == ["_resumer", "_seen"]
     assert_same_run(tmp_path, undisturbed)
 
 

@@ -17,7 +17,7 @@ from resumer.state import memory
 from resumer.state.walk import atoms
 from resumer.state.walk.kinds import Kind
 from resumer.state.walk.paddle_kinds import Parameter
-from resumer.state.walk.scope import ARRAY, TENSOR, kind_of_class
+from resumer.state.walk.scope import ARRAY, TENSOR, for_rebuilding, kind_of_class
 
 if TYPE_CHECKING:
     from resumer.state.walk.reading import Reader
@@ -52,7 +52,7 @@ def _of_one_class(writer: Writer, values: list[Any], cls: Any) -> list[Any]:
     if cls in (str, bytes, type(None)):
         table, indices = _table(values)
         return ["table", list(map(writer.value, table)), indices]
-    kind = kind_of_class(cls)
+    kind = for_rebuilding(kind_of_class(cls), cls)
     if atoms.is_atom_type(cls) or type(kind) is Kind or (kind.has_content and kind not in (ARRAY, TENSOR)):
         return ["rows", list(map(writer.value, values))]
     if kind.is_fixed:
@@ -74,7 +74,7 @@ def _objects(writer: Writer, values: list[Any], cls: Any, kind: Kind) -> list[An
     """The new ones in full, and then each by its number. Those of the baseline, and odd ones, are written singly."""
     known, numbers, scope = writer.baseline.nodes, writer.numbers, writer.baseline.scope
     unseen = [value for key, value in dict(zip(map(id, values), values, strict=True)).items() if key not in numbers]
-    new = [value for value in unseen if id(value) not in known and scope.kind(value) is kind]
+    new = [value for value in unseen if id(value) not in known and for_rebuilding(scope.kind(value), cls) is kind]
     if kind is TENSOR:
         new = [tensor for tensor in new if cls is not Parameter and (tensor.stop_gradient or not tensor.is_leaf)]
     writer.spend(_OBJECT_BYTES * len(new))
@@ -96,9 +96,8 @@ def _bulk(writer: Writer, values: list[Any], kind: Kind) -> list[Any]:
     if values and kind is ARRAY:
         kind.form(values[0])
     writer.spend(sum(map(kind.size, values)))
-    forms, indices = _table(
-        [(a.dtype, a.shape) for a in values] if kind is ARRAY else list(map(memory.form_of, values))
-    )
+    described = [(a.dtype, a.shape, np.isfortran(a)) if kind is ARRAY else (*memory.form_of(a), False) for a in values]
+    forms, indices = _table(described)
     data = b"".join([(value if kind is ARRAY else memory.bytes_of(value)).tobytes() for value in values])
     return [list(map(writer.value, forms)), indices, np.frombuffer(data, np.uint8)]
 
@@ -136,11 +135,13 @@ def _cut(reader: Reader, lengths: np.ndarray, column: list[Any]) -> list[list[An
 
 
 def _unpacked(reader: Reader, kind: Kind, forms: list[Any], indices: np.ndarray, data: np.ndarray) -> Iterator[Any]:
-    table = [(name, numpy_dtype(name) if kind is TENSOR else name, shape) for name, shape in map(reader.value, forms)]
-    sizes, start = [math.prod(shape) * dtype.itemsize for _, dtype, shape in table], 0
+    table: list[Any] = [
+        (name, numpy_dtype(name) if kind is TENSOR else name, *rest) for name, *rest in map(reader.value, forms)
+    ]
+    sizes, start = [math.prod(shape) * dtype.itemsize for _, dtype, shape, _ in table], 0
     for index in indices.tolist():
-        name, dtype, shape = table[index]
-        array = np.ndarray(shape, dtype, data, start).copy()
+        name, dtype, shape, is_fortran = table[index]
+        array = np.ndarray(shape, dtype, data, start).copy("F" if is_fortran else "C")
         start += sizes[index]
         if kind is TENSOR:
             memory.assign(tensor := memory.empty(name, shape), array)

@@ -14,7 +14,9 @@ from resumer.state.walk.kinds import ELSEWHERE, Kind, Record, own_dict
 Parameter = paddle.base.framework.EagerParamBase
 _HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
 _STRUCTURE = ("_parameters", "_buffers", "_non_persistable_buffer_names_set", "_sub_layers")
-_LAYER_OWN = frozenset(vars(Layer())) - {"_dtype", *_HOOKS} | {"_flat_weight", "_dropout_state"}  # the last: of cuDNN
+_LAYER_OWN = frozenset(vars(Layer())) - {"_dtype", *_HOOKS} | {
+    "_flat_weight"
+}  # the last is cuDNN's view of an RNN's weights
 
 
 class ManagedTensor(Record):
@@ -76,6 +78,8 @@ class ManagedLayer(Record):
         """A tensor that is set as an attribute becomes a buffer, and stays one when it is set to None again."""
         own = super().attributes(value)
         buffers = {name: None if buffer is None else ELSEWHERE for name, buffer in own["_buffers"].items()}
+        if isinstance(value, paddle.nn.layer.norm._BatchNormBase):  # its forward pass spells this anew
+            del own["_data_format"]
         return buffers | {name: item for name, item in own.items() if name not in _LAYER_OWN}
 
     def assign(self, value: Any, name: str, item: Any) -> None:
@@ -100,8 +104,6 @@ class FreeLayer(Record):
     def blank(self, cls: Any, form: Any) -> Any:
         layer = super().blank(cls, form)
         Layer.__init__(layer)
-        if isinstance(layer, paddle.nn.layer.rnn.RNNBase):  # its fused kernel on a CPU wants a place for this
-            layer._dropout_state = layer.create_variable(dtype=paddle.uint8)
         return layer
 
 

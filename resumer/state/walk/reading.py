@@ -2,6 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from inspect import getattr_static
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from resumer.state.walk import atoms, columns
 from resumer.state.walk.atoms import UnreadableError, UnsavableError
 from resumer.state.walk.baseline import Baseline, Node, Step, shown
 from resumer.state.walk.kinds import Kind
-from resumer.state.walk.scope import OBJECT_ARRAY, kind_of_class
+from resumer.state.walk.scope import OBJECT_ARRAY, for_rebuilding, kind_of_class
 from resumer.state.walk.writing import MAPPINGS, SEQUENCES
 
 
@@ -47,7 +49,7 @@ class Reader:
         if name not in self._classes:
             self._classes[name] = atoms.find_class(name)
         cls: Any = self._classes[name]
-        return cls, kind_of_class(cls)
+        return cls, for_rebuilding(kind_of_class(cls), cls)
 
     def step(self, tree: list[Any]) -> Step:
         return Step(tree[0], self.value(tree[1]))
@@ -88,6 +90,8 @@ class Reader:
             "enum": lambda: atoms.from_spelling(tag),
             "same": lambda: self.numbered(first),
             "built": lambda: self._node(first).value,
+            "placeholder": lambda: paddle.nn.Layer().create_variable(dtype=self.value(first)),
+            "method": lambda: _method(self.value(first), *rest),
             "int of": lambda: id(self.value(first)),
             "str of": lambda: self.value(first).name,
             "form of": lambda: (node := self._node(first)).kind.form(node.value),
@@ -124,7 +128,8 @@ class Reader:
     def _graph(self, tree: Any, bodies: list[list[Any]], read: Callable[[Any], Any] | None = None) -> Any:
         made = (read or self.value)(tree)
         for number, *body in bodies:
-            self._filled(value := self.numbered(number), self._baseline.scope.kind(value), *body)
+            value = self.numbered(number)
+            self._filled(value, for_rebuilding(self._baseline.scope.kind(value), type(value)), *body)
         return made
 
     def _filled(self, made: Any, kind: Kind, attributes: Mapping[str, Any], items: Any, content: Any) -> Any:
@@ -157,6 +162,12 @@ class Reader:
         if before is None or places.max(initial=-1) >= len(before):
             raise UnreadableError("it is built with fewer items now")
         return [next(new) if place < 0 else before[place] for place in places.tolist()]
+
+
+def _method(owner: Any, name: str) -> MethodType:
+    if type(function := getattr_static(type(owner), name, None)) is not FunctionType:
+        raise UnreadableError(f"{type(owner).__name__} has no method {name} now")
+    return MethodType(function, owner)
 
 
 def _without_objects(dtype: np.dtype) -> np.dtype:

@@ -24,7 +24,7 @@ from resumer.state.walk.atoms import ABSENT
 from resumer.state.walk.kinds import OPAQUE, TOOL, Kind
 
 RECORD, ARRAY, OBJECT_ARRAY, TENSOR = kinds.Record(), kinds.Array(), kinds.ObjectArray(), paddle_kinds.Tensor()
-_STATEFUL = kinds.Stateful()
+PLACEHOLDER, _STATEFUL = Kind(), kinds.Stateful()  # the first: a tensor without memory, as every RNN has
 _OPEN_MODULES = ("types", "argparse", "collections", "queue")  # of the standard library, for their plain holders
 _TOOL_CLASSES = (io.IOBase, logging.Filterer, logging.LoggerAdapter, threading.Thread, ModuleType)
 _TOOL_MODULES = (
@@ -78,6 +78,11 @@ def kind_of_class(cls: type) -> Kind:
     if _is_in(module, _CLOSED_MODULES) or (is_standard and not _is_in(module, ("paddle", *_OPEN_MODULES))):
         return OPAQUE
     return kinds.Record(cls) if module == "types" else RECORD
+
+
+def for_rebuilding(kind: Kind, cls: type) -> Kind:
+    """An object that is made anew needs all its attributes before it could take a `state_dict`."""
+    return (kinds.of_collection(cls) or RECORD) if kind is _STATEFUL else kind
 
 
 class Function(Kind):
@@ -134,7 +139,7 @@ class Scope:
         if kind is ARRAY:
             return OBJECT_ARRAY if value.dtype.hasobject else kind
         if kind is TENSOR:
-            return kind if memory.has_bytes(value) else OPAQUE
+            return kind if memory.has_bytes(value) else PLACEHOLDER if value.is_dense() else OPAQUE
         return self._of_closed(value) if kind is OPAQUE else kind
 
     def _of_closed(self, value: Any) -> Kind:

@@ -7,6 +7,8 @@ knows is `built(path)`. Lists, dicts and the like stay what they are, so plain d
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from inspect import getattr_static
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,8 @@ from resumer.checkpoint.values import Tag
 from resumer.state.walk import atoms, columns
 from resumer.state.walk.atoms import ABSENT, UnsavableError
 from resumer.state.walk.baseline import WIDEST, Baseline, Node, Step
-from resumer.state.walk.kinds import FACTORIES, Kind, Watched
-from resumer.state.walk.scope import ARRAY, TENSOR
+from resumer.state.walk.kinds import FACTORIES, TOOL, Kind, Watched
+from resumer.state.walk.scope import ARRAY, PLACEHOLDER, TENSOR, for_rebuilding
 
 SEQUENCES, MAPPINGS = (list, deque, set), (dict, OrderedDict, Counter, defaultdict)
 _FORMAT_1_FACTORIES = [None, *(FACTORIES[name] for name in ("list", "dict", "set", "int", "float", "str"))]
@@ -54,7 +56,8 @@ class Writer:
             tree, bodies = make(), []
             while self._later:
                 number, value = self._later.popleft()
-                bodies.append([number, *self._body(value, self.baseline.scope.kind(value), None)])
+                kind = for_rebuilding(self.baseline.scope.kind(value), type(value))
+                bodies.append([number, *self._body(value, kind, None)])
         except UnsavableError:
             while len(self.numbers) > marks[0]:
                 self.numbers.popitem()
@@ -109,7 +112,12 @@ class Writer:
             return self.tag("built", self.path(node))
         if node and not kind.is_fixed:
             self.homes.append([len(self.numbers), self.path(node)])
+        if cls is MethodType and getattr_static(type(value.__self__), value.__name__, None) is value.__func__:
+            return self.tag("method", self.value(value.__self__), value.__name__)
+        if kind is PLACEHOLDER:
+            return self.tag("placeholder", self.value(value.dtype))
         self.spend(OBJECT_BYTES)
+        kind = for_rebuilding(kind, cls)
         with self.deeper() as depth:
             if depth > _DEEPEST_FIXED:
                 raise UnsavableError("is nested too deeply")
@@ -180,11 +188,19 @@ class Writer:
         if kind.is_fixed:
             return self.items(kind.form(value), kind)
         try:
-            return self.value(kind.form(value))
+            return self._at_once(kind.form(value))
         except UnsavableError:
             if not lender or not kind.is_mapping:
                 raise
             return self.tag("form of", self.path(lender))  # a defaultdict with a new function for its values
+
+    def _at_once(self, value: Any) -> Any:
+        """For what the reader needs complete as soon as it has read it."""
+        depth, self._depth = self._depth, 0
+        try:
+            return self.value(value)
+        finally:
+            self._depth = depth
 
     def _body(self, value: Any, kind: Kind, lender: Node | None) -> list[Any]:
         attributes, items = self._attributes(value, kind, lender), kind.items(value)
@@ -195,14 +211,23 @@ class Writer:
         trees = {}
         for name, item in kind.attributes(value).items():
             former = lender.attributes.get(name, ABSENT) if lender else ABSENT
-            is_closed = type(self.baseline.scope.kind(item)) is Kind or type(item).__name__ in ("function", "method")
-            is_lent = is_closed and type(former) is type(item) and id(former) in self.baseline.nodes
+            is_lent = (
+                id(item) not in self.baseline.nodes
+                and id(former) in self.baseline.nodes
+                and self._is_like(item, former)
+            )
             try:
-                trees[name] = self.value(former if is_lent and id(item) not in self.baseline.nodes else item, former)
+                trees[name] = self.value(former if is_lent else item, former)
             except UnsavableError as error:
                 error.where = f".{name}{error.where}"
                 raise
         return trees
+
+    def _is_like(self, item: Any, former: Any) -> bool:
+        """Whether `former` can stand in for something that cannot be written: a tool, or the same plain function."""
+        if type(item) is FunctionType:
+            return type(former) is FunctionType and item.__code__ is former.__code__ and not item.__closure__
+        return type(item) is type(former) and self.baseline.scope.kind(item) is TOOL
 
     def content(self, value: Any, kind: Kind) -> Any:
         if isinstance(kind, Watched):
@@ -210,7 +235,7 @@ class Writer:
         if not kind.is_bulk:
             was_in_full, self._is_in_full, homes = self._is_in_full, True, len(self.homes)
             try:
-                return self.value(kind.content(value))
+                return self._at_once(kind.content(value))
             finally:
                 self._is_in_full = was_in_full
                 del self.homes[homes:]  # the object takes its content back itself

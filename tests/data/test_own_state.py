@@ -1,0 +1,265 @@
+"""Datasets, transforms, samplers and streams that have generators or state of their own."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from paddle import io
+
+import resumer
+from tests import toy
+from tests.toy import Samples, Toy, assert_resumes_exactly, train
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import would ask the network
+MODULE_RNG = np.random.default_rng()
+
+
+def with_data(make, **methods):
+    def train_data(self):
+        self._data = make()
+        return self._data
+
+    return type("Job", (Toy,), {"train_data": train_data, **methods})
+
+
+def module_draw():
+    return MODULE_RNG.normal()
+
+
+class Noisy(Samples):
+    def __init__(self, noise):
+        super().__init__(augment=False)
+        self.transforms = [{"noise": noise}]
+
+    def __getitem__(self, index):
+        x, y, index = super().__getitem__(index)
+        return x + np.float32(self.transforms[0]["noise"]()), y, index
+
+
+class Waiting:
+    rng = None
+
+    def __call__(self):
+        self.rng = self.rng or np.random.default_rng(os.getpid())
+        return self.rng.normal()
+
+
+def closure():
+    rng = random.Random()
+    return lambda: rng.gauss(0, 1)
+
+
+def pipeline():
+    import albumentations as A
+    import cv2
+
+    steps = [A.HorizontalFlip(), A.OneOf([A.GaussNoise(), A.RandomBrightnessContrast()]), A.Affine(rotate=(-30, 30))]
+    transform, image = A.Compose(steps, seed=137), np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+    return lambda: transform(image=image)["image"][2, 3, 0] / 255 + cv2.randu(np.zeros(1), 0, 1).item()
+
+
+NOISES = {
+    "seeded": lambda: np.random.default_rng(0).normal,
+    "RandomState": lambda: np.random.RandomState().randn,
+    "in a closure": closure,
+    "in a module": lambda: module_draw,
+    "made at the first load": Waiting,
+    "albumentations and OpenCV": pipeline,
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_generator_that_loading_reaches_is_exact_with_any_workers(tmp_path, capsys, noise):
+    kind = with_data(lambda: Noisy(NOISES[noise]()))
+    train(tmp_path / "straight", "train.epochs=2", kind=kind)
+    for stop, workers in ((3, 0), (8, 2), (None, 1)):
+        train(tmp_path / "stopped", "train.epochs=2", f"train.workers={workers}", kind=kind, stop_at=stop)
+    assert toy.rows(tmp_path / "stopped") == toy.rows(tmp_path / "straight")
+    assert len({row["loss"] for row in toy.rows(tmp_path / "straight")}) == 12
+    assert capsys.readouterr().err == ""
+
+
+def test_collate_takes_along_only_the_generators_that_it_names(tmp_path):
+    class Mixing(Toy):
+        def build_model(self):
+            self.mixer, self.other, self.drawn = np.random.default_rng(), random.Random(5), []
+            return super().build_model()
+
+        def collate(self, samples):
+            return super().collate([samples[index] for index in self.mixer.permutation(len(samples))][:3])
+
+        def on_step_end(self, metrics):
+            self.drawn.append(self.other.random())
+
+    train(tmp_path / "straight", "train.steps=5", kind=Mixing)
+    train(tmp_path / "stopped", "train.steps=5", "train.workers=1", kind=Mixing, stop_at=2)
+    trainer, plain = train(tmp_path / "stopped", "train.steps=5", kind=Mixing), random.Random(5)
+    assert toy.rows(tmp_path / "stopped") == toy.rows(tmp_path / "straight")
+    assert trainer.drawn == [plain.random() for _ in range(5)]
+
+
+class Hardest(io.Sampler):
+    """Draws by weights that training changes at every step."""
+
+    def __init__(self):
+        self.weights, self.rng = np.ones(44), np.random.default_rng(0)
+
+    def __len__(self):
+        return 44
+
+    def __iter__(self):
+        for _ in range(44):
+            yield int(self.rng.choice(44, p=self.weights / self.weights.sum()))
+
+
+class HardestWithState(Hardest):
+    def state_dict(self):
+        return {"weights": self.weights, "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, saved):
+        self.weights, self.rng.bit_generator.state = saved["weights"], saved["rng"]
+
+
+@pytest.mark.parametrize("sampler", [Hardest, HardestWithState])
+def test_a_sampler_keeps_what_it_has_learnt_in_this_epoch(tmp_path, sampler):
+    def on_step_end(self, metrics):
+        self._data.batch_sampler.sampler.weights[self.seen[-1]] += metrics["loss"]
+
+    def loader():
+        return io.DataLoader(Samples(), batch_sampler=io.BatchSampler(sampler=sampler(), batch_size=8))
+
+    assert_resumes_exactly(tmp_path, stops=(3, 6, 8, 9), kind=with_data(loader, on_step_end=on_step_end))
+
+
+class Reshuffled(Samples):
+    def __init__(self):
+        super().__init__()
+        self.order, self.rows = list(range(44)), None
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.order[index])
+
+
+class Stream(io.IterableDataset):
+    def __init__(self):
+        self.samples, self.passes, self.scale, self.rng = Samples(), 0, 1.0, np.random.default_rng()
+
+    def __iter__(self):
+        self.passes += 1
+        for index in self.rng.permutation(44):
+            x, y, index = self.samples[index]
+            yield x * np.float32(self.scale / self.passes), y, index
+
+
+class Cursor(io.IterableDataset):
+    def __init__(self):
+        self.samples, self.at, self.rng = Samples(), 0, random.Random(0)
+
+    def __iter__(self):
+        while self.at < 44:
+            self.at += 1
+            yield self.samples[self.rng.randrange(44)]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at, "rng": self.rng.getstate()}
+
+    def load_state_dict(self, saved):
+        self.at = saved["at"]
+        self.rng.setstate(saved["rng"])
+
+
+def halve(self):
+    self._data.scale /= 2
+
+
+def halve_at_step_2(self, metrics):
+    self._data.unused = getattr(self._data, "unused", 0) + 1
+    self.state["unused"] = np.array(self._data.unused)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [with_data(Reshuffled), with_data(Stream, on_epoch_end=halve, on_step_end=halve_at_step_2), with_data(Cursor)],
+)
+def test_what_the_data_carries_from_epoch_to_epoch_comes_back(tmp_path, capsys, kind):
+    straight, _ = assert_resumes_exactly(tmp_path, "scheduler=null", stops=(3, 6, 8, 14), kind=kind)
+    assert ("read again" in capsys.readouterr().out) == isinstance(straight._data, Stream)
+
+
+def test_a_stream_with_state_keeps_its_own_generator(tmp_path):
+    plain = random.Random(0)
+    assert (
+        train(tmp_path, "train.steps=2", kind=with_data(Cursor)).seen[1] == [plain.randrange(44) for _ in range(16)][8:]
+    )
+
+
+def test_the_dataset_of_ones_own_loop_comes_back_too(tmp_path):
+    def run(stop):
+        data = Reshuffled()
+        with resumer.Supervisor(tmp_path) as sv:
+            for _ in sv.batches(data, 8):
+                data.rows = [*(data.rows or []), sv.global_step]
+                sv.step()
+                if sv.global_step == stop:
+                    break
+        return data.rows
+
+    run(3)
+    assert run(5) == [0, 1, 2, 3, 4]
+
+
+def test_a_run_begun_without_seeded_generators_goes_on_without(tmp_path):
+    kind = with_data(lambda: Noisy(np.random.default_rng(3).normal), val_data=lambda self: None)
+    train(tmp_path, kind=kind, stop_at=1)
+    checkpoint = resumer.latest_checkpoint(tmp_path).path
+    toy.edit_values(checkpoint, lambda values: values["streams"][""].pop("seeds_generators"))
+    for stop in (2, 3):
+        data = train(tmp_path, kind=kind, stop_at=stop)._data
+        plain = np.random.default_rng(3)
+        assert data.transforms[0]["noise"]() == plain.normal(size=9)[-1]
+
+
+def test_a_loader_that_is_being_read_is_named(tmp_path, capsys):
+    def reader():
+        loader = io.DataLoader(Samples(4400), batch_size=1)
+        reader.held = iter(loader)
+        return loader.dataset
+
+    train(tmp_path, "train.steps=9", kind=with_data(reader))
+    del reader.held
+    assert capsys.readouterr().err.count("its thread draws from the global generators") == 1
+
+
+class OnDisk(Samples):
+    def __init__(self):
+        super().__init__()
+        self.files = [Path("labels.txt")]
+
+
+@pytest.mark.parametrize("what", ["nothing", "array", "file"])
+def test_other_data_of_the_same_length_is_noticed(tmp_path, capsys, what):
+    def make(changed):
+        data = OnDisk()
+        data.x[17, 2] += changed == "array"
+        data.files[0].write_text("0 1 2" if changed == "file" else "0 1 1")
+        return data
+
+    train("run", kind=with_data(lambda: make(None)), stop_at=1)
+    train("run", kind=with_data(lambda: make(what)), stop_at=2)
+    assert ("the dataset differs from what the checkpoint" in capsys.readouterr().out) == (what != "nothing")
+
+
+@pytest.mark.parametrize("hole", [5, 8])
+def test_a_sample_that_is_none_is_named(tmp_path, hole):
+    class Holed(Samples):
+        def __getitem__(self, index):
+            return None if index == hole else super().__getitem__(index)
+
+    with pytest.raises(resumer.ConfigError, match=f"sample {hole} is None"):
+        train(tmp_path, "train.shuffle=false", kind=with_data(Holed))
