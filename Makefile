@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= .venv-torch/bin/python
 
-.PHONY: demo test test-2.6 test-published lint benchmark campaign
+.PHONY: demo test test-2.6 test-published test-windows lint benchmark campaign
 
 demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
@@ -20,6 +20,11 @@ CORE := $(addprefix tests/,test_trainer.py checkpoint config data distributed en
 LACKING := ASGD or NAdam or RAdam or Rprop or amsgrad or from_dlpack or all_that_paddle_has
 test-2.6: .venv-2.6/.dev
 	.venv-2.6/bin/pytest -n 2 --dist loadgroup $(CORE) -k "test_paddle_2_6 or not ($(LACKING))"
+
+# On Paddle's Windows wheel, under Wine, where a new process takes ten seconds to import it.
+test-windows: .venv/.dev
+	tests/windows/python.sh -m pytest -n 2 --dist loadgroup --in-process --ignore tests/windows
+	tests/windows/python.sh -m pytest tests/windows
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

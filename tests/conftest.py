@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import subprocess
 
 import pytest
 
@@ -22,3 +24,19 @@ def undisturbed(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("undisturbed")
     toy.train(run_dir)
     return run_dir
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-process", action="store_true", help="skip each test as it starts another process")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _in_process(request):
+    def skip(*args, **kwargs):
+        pytest.skip("it starts a process")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--in-process"):
+            patch.setattr(multiprocessing.process.BaseProcess, "start", skip)
+            patch.setattr(subprocess.Popen, "_execute_child", skip)
+        yield

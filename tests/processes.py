@@ -9,18 +9,27 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
+IS_WINDOWS = sys.platform == "win32"
+posix_only = pytest.mark.skipif(IS_WINDOWS, reason="Windows lacks these signals, or forks")
+
+# What ends a process at once, and the exit code after it. On Windows, os.kill does so with any number.
+KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL
+KILLED = int(KILL) if IS_WINDOWS else -KILL
+
 # A server that has loaded Paddle forks each child, which saves two seconds a process.
-_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT = multiprocessing.get_context("spawn" if IS_WINDOWS else "forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "resumer.cli.rewind", "resumer.trainer", "tests.toy"])
 
 
 def _enter(function, args, kwargs):
-    os.setpgid(0, 0)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-    multiprocessing.set_start_method("fork", force=True)
+    if not IS_WINDOWS:
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+        multiprocessing.set_start_method("fork", force=True)
     try:
         function(*args, **kwargs)
     except KeyboardInterrupt:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,8 +59,8 @@ def _train(folder, run_dir, overrides, callback):
 
 def killed(run_dir, step, *overrides):
     """Train in another process, which dies of SIGKILL at that step."""
-    callback = toy.SignalAt(step, signal.SIGKILL)
-    assert processes.call(_train, Path.cwd(), run_dir, overrides, callback) == -signal.SIGKILL
+    callback = toy.SignalAt(step, processes.KILL)
+    assert processes.call(_train, Path.cwd(), run_dir, overrides, callback) == processes.KILLED
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """new, train and rewind, as a person types them."""
 
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from resumer.cli import resumer_command
+from resumer.distributed.lifetime import STOP_SIGNALS
 from resumer.runfolder import lock
 from resumer.runfolder.folder import RunFolder
 from tests import processes, toy
@@ -21,19 +21,18 @@ from tests.toy import rows, saved_steps
 @pytest.fixture
 def resumer():
     """The command in this process, whose signal handlers it must not keep."""
-    handlers = {
-        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-    }
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield lambda *arguments: CliRunner().invoke(resumer_command, list(map(str, arguments)))
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
 
+@processes.posix_only
 def test_a_new_project_learns_on_a_terminal_and_continues_after_ctrl_c_in_a_pipe(resumer):
     assert resumer("new", "我的 [red]").exit_code == 0
     assert "would be overwritten" in resumer("new", "我的 [red]").output
     arguments = ("train", "我的 [red]/config.yaml")
-    ours, terminal = pty.openpty()
+    ours, terminal = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     endless = processes.command(*arguments, "-o", "train.epochs=9999")

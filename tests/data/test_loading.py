@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import signal
 from collections import namedtuple
 from itertools import islice
 
@@ -264,7 +263,7 @@ def test_data_that_cannot_be_loaded_is_refused(tmp_path, dataset, options, messa
 class Breaking(Counting):
     def __getitem__(self, index):
         if index == 5:
-            return os.kill(os.getpid(), signal.SIGKILL) if self.length == 9 else {}["missing"]
+            return os.kill(os.getpid(), processes.KILL) if self.length == 9 else {}["missing"]
         return index
 
 

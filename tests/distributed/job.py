@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ import paddle.nn.functional as F
 
 import resumer
 from resumer.engine import pace
-from tests import toy
+from tests import processes, toy
 from tests.optim.test_everything_resumes import Tangled
 from tests.optim.test_options import Rivals
 from tests.runfolder.test_sharing import Tuned
@@ -77,7 +76,7 @@ class Fate:
         if self.what == "stop":
             supervisor.request_stop()
         elif self.what == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), processes.KILL)
         else:
             Path("waiting").touch()
             while not supervisor._engine.stops.reason:

@@ -1,5 +1,4 @@
 import math
-import signal
 
 import numpy as np
 import paddle
@@ -66,8 +65,10 @@ class PoisonedOnce(Poisoned):
 def test_a_resume_takes_the_same_path_though_the_fault_has_passed(tmp_path, policy):
     settings = (f"guard.on_nan={policy}", "checkpoint.background=false")
     train(tmp_path / "straight", *settings, kind=PoisonedOnce)
-    killing = [SignalAt(11, signal.SIGKILL)]
-    assert processes.call(train, tmp_path / "killed", *settings, kind=PoisonedOnce, callbacks=killing) == -9
+    killing = [SignalAt(11, processes.KILL)]
+    assert (
+        processes.call(train, tmp_path / "killed", *settings, kind=PoisonedOnce, callbacks=killing) == processes.KILLED
+    )
     assert saved_steps(tmp_path / "killed")[-1] == 8
     train(tmp_path / "killed", *settings)
     assert_same_run(tmp_path / "killed", tmp_path / "straight")

@@ -25,13 +25,13 @@ def test_real_signals_with_the_worker_count_changed_between_starts(tmp_path, und
     for step, number, workers, code in [
         (2, signal.SIGINT, 2, 130),
         (5, signal.SIGTERM, 0, 143),
-        (7, signal.SIGKILL, 1, -9),
+        (7, processes.KILL, 1, processes.KILLED),
         (9, signal.SIGUSR1, 3, 0),
         (11, signal.SIGHUP, 0, 0),
-        (15, signal.SIGKILL, 2, -9),
+        (15, processes.KILL, 2, processes.KILLED),
     ]:
         assert processes.call(train, tmp_path, f"train.workers={workers}", callbacks=[SignalAt(step, number)]) == code
-        assert (saved_steps(tmp_path)[-1] == step) == (number != signal.SIGKILL)
+        assert (saved_steps(tmp_path)[-1] == step) == (number != processes.KILL)
     train(tmp_path)
     assert_same_run(tmp_path, undisturbed)
 
@@ -58,7 +58,7 @@ class KilledIn(Toy):
         return super().train_step(batch)
 
 
-def die(run_dir, fate, *overrides, number=signal.SIGKILL):
+def die(run_dir, fate, *overrides, number=processes.KILL):
     KilledIn.fate, KilledIn.number = fate, number
     train(run_dir, *overrides, kind=KilledIn)
 
@@ -67,7 +67,7 @@ def test_kills_in_three_epochs_and_inside_an_accumulated_batch_lose_no_sample(tm
     settings = ("train.micro_batch_size=2", "checkpoint.every=1", "checkpoint.background=false")
     straight = train(tmp_path / "straight", *settings)
     for step in (2, 5, 9, 14):  # after step 5 comes an epoch's last batch
-        assert processes.call(die, tmp_path / "killed", ("training", step), *settings) == -9
+        assert processes.call(die, tmp_path / "killed", ("training", step), *settings) == processes.KILLED
         assert saved_steps(tmp_path / "killed")[-1] == step
     last = train(tmp_path / "killed", *settings)
     assert last.seen == straight.seen[-len(last.seen) :]
@@ -75,7 +75,7 @@ def test_kills_in_three_epochs_and_inside_an_accumulated_batch_lose_no_sample(tm
     assert_same_run(tmp_path / "killed", tmp_path / "straight")
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (processes.KILL, processes.KILLED)])
 def test_a_validation_that_is_cut_short_is_run_again_whole(tmp_path, undisturbed, number, code):
     for step in (6, 18):
         assert processes.call(die, tmp_path, ("validation", step), number=number) == code

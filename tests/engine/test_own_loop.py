@@ -50,7 +50,7 @@ def test_a_signal_or_kill_in_the_rest_of_the_body_skips_and_repeats_nothing(tmp_
     for step, number, workers, code in [
         (5, signal.SIGINT, 2, 130),
         (10, signal.SIGTERM, 0, 143),
-        (20, signal.SIGKILL, 1, -9),
+        (20, processes.KILL, 1, processes.KILLED),
     ]:
         assert processes.call(signalled, tmp_path / "stopped", step, number, workers) == code
     sv = loop(tmp_path / "stopped")

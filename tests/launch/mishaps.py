@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-import signal
 import time
 from pathlib import Path
 
+from tests import processes
 from tests.toy import Toy
 
 
@@ -26,7 +26,7 @@ class Unlucky(Toy):
         raise ZeroDivisionError("a mistake of the user's")
 
     def die(self):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), processes.KILL)
 
     def hang_with_the_gil(self):
         while True:  # the signal that asks for the stacks ends a sleep

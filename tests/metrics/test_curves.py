@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -34,14 +33,14 @@ def log_until(run_dir, killed_at=None):
                 sv.train_writer.add_histogram("draws", np.random.rand(9))
                 sv.validation_writer.add_scalars("pair", {"a": 1})
             if sv.global_step == killed_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), processes.KILL)
 
 
 @pytest.fixture(scope="module")
 def killed_and_resumed(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("killed")
     for step in (50, 150, 130):
-        assert processes.call(log_until, run_dir, step) == -9
+        assert processes.call(log_until, run_dir, step) == processes.KILLED
     log_until(run_dir)
     return run_dir
 
@@ -75,7 +74,7 @@ def test_a_real_tensorboard_shows_each_step_once(killed_and_resumed):
         for split in ("train", "validation"):
             assert processes.wait_for(lambda split=split: shown(split)) == EACH_ONCE
     finally:
-        os.killpg(server.pid, signal.SIGKILL)
+        os.killpg(server.pid, processes.KILL)
         server.wait()
 
 
@@ -92,7 +91,7 @@ def test_both_writers_share_tags_and_the_run_describes_itself(undisturbed):
 @pytest.mark.parametrize("harm", ["delete", "edit", "tear"])
 def test_curves_that_were_harmed_do_not_stop_a_resume(tmp_path, undisturbed, harm):
     assert (
-        processes.call(train, tmp_path, "checkpoint.background=false", callbacks=[toy.SignalAt(11, signal.SIGKILL)])
+        processes.call(train, tmp_path, "checkpoint.background=false", callbacks=[toy.SignalAt(11, processes.KILL)])
         == -9
     )
     path = tmp_path / "metrics.jsonl"

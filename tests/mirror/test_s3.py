@@ -1,7 +1,6 @@
 """Against real S3-compatible servers, which the tests start on the loopback address."""
 
 import os
-import signal
 import threading
 from pathlib import Path
 
@@ -71,7 +70,7 @@ def _die_in_the_upload_of_step_8(url, variables):
     def cut(chunks):
         yield next(chunks)
         yield next(chunks)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), processes.KILL)
 
     class Linger:
         def on_step_end(self, metrics):
@@ -86,7 +85,7 @@ def _die_in_the_upload_of_step_8(url, variables):
 
 
 def test_an_upload_cut_by_the_machines_death_is_passed_over(server, undisturbed):
-    assert processes.call(_die_in_the_upload_of_step_8, server.url, environment(server.endpoint)) == -signal.SIGKILL
+    assert processes.call(_die_in_the_upload_of_step_8, server.url, environment(server.endpoint)) == processes.KILLED
     assert file_of(STORED, 8).exists()
     assert not file_of(STORED, 8, "manifest.json").exists()
     lose("run")

@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from collections import namedtuple
@@ -54,7 +53,7 @@ def disk_full():
 
 
 def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), processes.KILL)
 
 
 def test_data_and_folders_are_durable_before_the_commit_and_pruning_comes_after(tmp_path):

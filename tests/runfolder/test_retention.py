@@ -1,7 +1,6 @@
 import math
 import os
 import random
-import signal
 
 import pytest
 
@@ -49,7 +48,10 @@ def test_the_best_survives_a_kill_and_a_nan_is_never_best(tmp_path):
         "[.nan, 0.9, 0.8, .nan, 0.7, 0.85, 0.1, 0.1, 0.1]",
         ("checkpoint={keep_last: 1, background: false}",),
     )
-    assert processes.call(scripted, tmp_path, scores, *settings, callbacks=[SignalAt(5, signal.SIGKILL)]) == -9
+    assert (
+        processes.call(scripted, tmp_path, scores, *settings, callbacks=[SignalAt(5, processes.KILL)])
+        == processes.KILLED
+    )
     assert saved_steps(tmp_path) == [4]
     assert scripted(tmp_path, scores, *settings).result.best == Score(4, pytest.approx(0.9))
     assert saved_steps(tmp_path) == [4, 18]
@@ -70,8 +72,8 @@ def test_early_stopping_ends_at_the_same_step_however_often_it_is_killed(tmp_pat
     )
     assert scripted(tmp_path / "straight", scores, *settings).result.step == 14
     for step in range(3, 15, 2):
-        killing = [SignalAt(step, signal.SIGKILL)]
-        assert processes.call(scripted, tmp_path / "killed", scores, *settings, callbacks=killing) == -9
+        killing = [SignalAt(step, processes.KILL)]
+        assert processes.call(scripted, tmp_path / "killed", scores, *settings, callbacks=killing) == processes.KILLED
     for trained in (2, 0):
         trainer = scripted(tmp_path / "killed", scores, *settings)
         assert (trainer.result.status, trainer.result.step, len(trainer.seen)) == ("finished", 14, trained)
@@ -83,7 +85,7 @@ def train_until_the_last_pruning(run_dir):
 
     def killing(self, newest):
         if newest.progress.finished:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), processes.KILL)
         prune(self, newest)
 
     retention.Retention.prune = killing
@@ -100,7 +102,7 @@ def train_until_the_last_pruning(run_dir):
     ],
 )
 def test_a_pruning_that_a_kill_cut_short_is_completed_though_the_run_had_finished(tmp_path, edit, kept):
-    assert processes.call(train_until_the_last_pruning, tmp_path) == -signal.SIGKILL
+    assert processes.call(train_until_the_last_pruning, tmp_path) == processes.KILLED
     assert saved_steps(tmp_path) == [8, 12, 16, 18]
     train(tmp_path, "validate.every=null", edit)
     assert saved_steps(tmp_path) == kept
