@@ -20,6 +20,7 @@ from resumer.checkpoint.manifest import FileEntry, Manifest
 from resumer.checkpoint.tensor_file import TensorFile, is_finite
 
 _PART_TIMEOUT = 1800.0
+_FailureOf = Callable[[int, str], int | None]  # from a rank and the name of a save, to an error number
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,14 @@ class Staging:
         """Tell the chief that this rank's files are durable."""
         disk.replace(self.path / f"part-{rank}", records.encode(part))
 
-    def give_up(self, rank: int, error: BaseException) -> None:
-        """For a rank other than the chief: free the room, and leave a note, or the chief would wait."""
+    def give_up(self, rank: int) -> None:
+        """For a rank other than the chief: free the room."""
         with suppress(OSError):
             for file in [path for path in self.path.iterdir() if f".rank-{rank}." in path.name]:
                 disk.remove(file)
-            (self.path / f"{'full' if disk.is_full(error) else 'failed'}-{rank}").touch()
 
-    def complete(self, draft: Manifest, own: Part, processes: int) -> Manifest:
-        parts = [own, *(self._await_part(rank) for rank in range(1, processes))]
+    def complete(self, draft: Manifest, own: Part, processes: int, failure_of: _FailureOf) -> Manifest:
+        parts = [own, *(self._await_part(rank, failure_of) for rank in range(1, processes))]
         files = {name: entry for part in parts for name, entry in part.files.items()}
         manifest = replace(draft, files=files, finite=all(part.finite for part in parts))
         encoded = manifests.encode(manifest)
@@ -85,12 +85,12 @@ class Staging:
         self._check_wanted()
         return manifest
 
-    def _await_part(self, rank: int) -> Part:
+    def _await_part(self, rank: int, failure_of: _FailureOf) -> Part:
         note, deadline = self.path / f"part-{rank}", time.monotonic() + _PART_TIMEOUT
-        while note.name not in (present := os.listdir(self.path)):  # a listing gets past NFS's cache of misses
-            if f"full-{rank}" in present:
+        while note.name not in os.listdir(self.path):  # a listing gets past NFS's cache of misses
+            if (failure := failure_of(rank, self.path.name)) == errno.ENOSPC:
                 raise OSError(errno.ENOSPC, f"rank {rank} found no room for its part")
-            if f"failed-{rank}" in present or time.monotonic() > deadline:
+            if failure or time.monotonic() > deadline:
                 raise OSError(errno.EIO, f"rank {rank} did not write its part")
             self._check_wanted()
             time.sleep(0.01)

@@ -7,7 +7,8 @@ the other process lives, and tells at once when it does not.
 
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, TypeVar
 
@@ -38,6 +39,16 @@ class Channel:
             raise ResumerError("another rank has ended; the same command continues from the last checkpoint") from None
         return messages
 
+    def tell_chief(self, message: Any) -> None:
+        """Without waiting for it."""
+        with suppress(OSError):  # if it has ended, the next exchange says so
+            self._connections[0].send(message)
+
+    def told_by(self, rank: int) -> Iterator[Any]:
+        """What a rank has told the chief since the last call. Raises EOFError or OSError if it has ended."""
+        while self._connections[rank - 1].poll():
+            yield self._connections[rank - 1].recv()
+
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
@@ -45,7 +56,6 @@ class Channel:
 
 def connect(rank: int, size: int) -> Channel:
     """All ranks call it together, once Paddle's own group is set up."""
-    _wait_for_all(rank, size)
     host = (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]).partition(":")[0]
     if rank == 0:
         key = secrets.token_bytes()
@@ -64,7 +74,7 @@ def connect(rank: int, size: int) -> Channel:
     return channel
 
 
-def _wait_for_all(rank: int, size: int) -> None:
+def wait_for_all(rank: int, size: int) -> None:
     """At Paddle's rendezvous server, which has no time limit either."""
     store = paddle.base.core.create_or_get_global_tcp_store()
     store.set(f"resumer/{rank}", "here")

@@ -1,5 +1,6 @@
 """The processes of a job, and the small messages by which they agree."""
 
+import errno
 import io
 import os
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import paddle
 from paddle import distributed
 
-from resumer.distributed.channel import Channel, connect
+from resumer.distributed.channel import Channel, connect, wait_for_all
 from resumer.distributed.lifetime import die_with_parent
 from resumer.errors import ConfigError, ResumerError
 
@@ -30,6 +31,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     channel: Channel = field(default_factory=Channel)
+    alarms: Channel = field(default_factory=Channel)  # for the threads that save
 
     @property
     def is_chief(self) -> bool:
@@ -50,6 +52,17 @@ class Ranks:
     def interrupt(self, error: Exception) -> None:
         """Have the other ranks raise this error from their next exchange."""
         self.channel.exchange(_Interruption(error))
+
+    def report_failure(self, work: str, code: int) -> None:
+        """Tell the chief, which waits for this rank's part of a save. The disk may be unable to carry a note."""
+        self.alarms.tell_chief((work, code))
+
+    def failure_of(self, rank: int, work: str) -> int | None:
+        """For the chief: the error number with which a rank has given up that work, if it has."""
+        try:
+            return next((code for about, code in self.alarms.told_by(rank) if about == work), None)
+        except (EOFError, OSError):
+            return errno.EIO
 
     def by_chief(self, work: Callable[[], T]) -> T:
         """The chief does `work`. Every rank gets its result, or raises its error and so ends with its exit code."""
@@ -84,7 +97,8 @@ def join() -> Ranks:
         with redirect_stderr(io.StringIO()):  # a table of flags
             distributed.init_parallel_env()
     rank, size = distributed.get_rank(), distributed.get_world_size()
-    return Ranks(rank, size, connect(rank, size))
+    wait_for_all(rank, size)
+    return Ranks(rank, size, connect(rank, size), connect(rank, size))
 
 
 def _choose_card(kind: str) -> None:

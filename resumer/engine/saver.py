@@ -1,5 +1,6 @@
 """Saves the run: captures its parts if they are not saved yet, and has them written, in the background if allowed."""
 
+import errno
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +57,7 @@ class Saver:
         self._marks: Mapping[str, CurveMark] = {}
         self._resumed: StoredCheckpoint | None = None
         self._was_early = False  # the latest save came before its step's boundary
-        self._pace = Pace(time.monotonic()) if config.checkpoint.every == "auto" and ranks.is_chief else None
+        self._pace = Pace(time.perf_counter()) if config.checkpoint.every == "auto" and ranks.is_chief else None
         self._steps = 0  # of this start
         self.requested = False
         self.is_off = False  # for a finished run, whose checkpoint must keep the settings that it was trained with
@@ -80,7 +81,7 @@ class Saver:
         if not self._pace or not (effort := self._writer.effort):
             return False
         self._pace.save_ended(effort)
-        return self._pace.is_due(time.monotonic(), lambda: sum(file.size for file in self._files().values()))
+        return self._pace.is_due(time.perf_counter(), lambda: sum(file.size for file in self._files().values()))
 
     def note_resumed(self, checkpoint: StoredCheckpoint, progress: Progress) -> None:
         self._saved, self._was_early, self._resumed = progress, False, checkpoint
@@ -97,7 +98,7 @@ class Saver:
         if self.is_off:
             return
         self._writer.join()
-        began = time.monotonic()
+        began = time.perf_counter()
         if self._ranks.size > 1:
             self._before_save()
         captured, record = self._parts.capture(), self._journal.record
@@ -122,7 +123,7 @@ class Saver:
             self._writer.keep_copy(progress.step)
         self._writer.write(draft, files, self._curves.open_files(), last)
         if self._pace:
-            self._pace.save_began(began, held=time.monotonic() - began)
+            self._pace.save_began(began, held=time.perf_counter() - began)
         self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
         self._after_save()
 
@@ -267,9 +268,9 @@ class Writer:
         return self._failure is not None or not differing_sections(files, *self.written)  # a failure is tried again
 
     def _write_beside(self, *save: Any) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         self._write(*save)
-        self.effort = None if self._failure else Effort(time.monotonic() - began, time.thread_time())
+        self.effort = None if self._failure else Effort(time.perf_counter() - began, time.thread_time())
 
     def _write(
         self, staging: Staging, draft: Manifest, files: Mapping[str, TensorFile], curves: Sequence[Path]
@@ -311,14 +312,16 @@ class Writer:
             for path in curves:
                 with suppress(OSError):  # a resume copes with curves that are shorter than their marks
                     disk.sync(path)
-            manifest = staging.complete(draft, part, self._ranks.size)
+            manifest = staging.complete(draft, part, self._ranks.size, self._ranks.failure_of)
             self.folder.mover.commit(staging.path, staging.place)
         except BaseException as error:
             with suppress(*_DISK_ERRORS):
                 if self._ranks.is_chief:
                     self.folder.mover.remove(staging.path)
                 else:
-                    staging.give_up(self._ranks.rank, error)
+                    staging.give_up(self._ranks.rank)
+            if not self._ranks.is_chief:
+                self._ranks.report_failure(staging.path.name, errno.ENOSPC if disk.is_full(error) else errno.EIO)
             self._failure = draft.progress.step, error
             return None
         return self._committed(manifest)
@@ -348,9 +351,9 @@ class Writer:
         if self._failure is None or self.has_room_to_retry or not self.folder.claim.holds():
             return self.has_room_to_retry
         if self._retry_at is None:
-            self._retry_at = time.monotonic() + _RETRY_AFTER
+            self._retry_at = time.perf_counter() + _RETRY_AFTER
             self._console.warn(f"{self.failure()}; training goes on, and the save will be tried again")
-        return time.monotonic() >= self._retry_at
+        return time.perf_counter() >= self._retry_at
 
     def failure(self) -> str | None:
         """What went wrong with the latest save. Raises it if it is no fault of the disk."""

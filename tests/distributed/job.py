@@ -1,5 +1,6 @@
 """What the launchers start: a series of runs in one pair of processes, since starting a pair takes seconds."""
 
+import errno
 import json
 import math
 import os
@@ -10,8 +11,10 @@ from unittest.mock import patch
 
 import paddle
 import paddle.nn.functional as F
+import pytest
 
 import resumer
+from resumer.checkpoint import writing
 from resumer.engine import pace
 from tests import processes, toy
 from tests.optim.test_everything_resumes import Tangled
@@ -61,6 +64,59 @@ class Hasty(Tuned):
 class ShortRivals(Rivals):
     def train_data(self):
         return toy.Samples(42)
+
+
+class SlowChief(Branching):
+    """The chief works alone in each hook. gloo would give up on it after 30 s, so no other rank may wait in gloo."""
+
+    def work_alone(self):
+        if RANK == 0:
+            Path("busy").touch()
+            time.sleep(0.1)
+            Path("busy").unlink()
+
+    def build_model(self):
+        self.work_alone()
+        return super().build_model()
+
+    def train_step(self, batch):
+        self.work_alone()
+        return super().train_step(batch)
+
+    def on_start(self):
+        self.work_alone()
+
+    def on_step_end(self, metrics):
+        self.work_alone()
+
+    def run(self):
+        def noting(usual):
+            def collective(*args, **kwargs):
+                time.sleep(0.02)
+                with Path(f"collectives-{RANK}").open("a") as file:
+                    print("busy" if Path("busy").exists() else "ready", file=file)
+                return usual(*args, **kwargs)
+
+            return collective
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("all_reduce", "broadcast"):
+                patch.setattr(paddle.distributed, name, noting(getattr(paddle.distributed, name)))
+            return super().run()
+
+
+class Unwritable(Branching):
+    """Rank 1 can make no file and no folder, as on a mount that has turned read-only."""
+
+    def run(self):
+        def refuse(*args, **kwargs):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(resumer.StorageError) as caught:
+            for owner, name in [(Path, "mkdir"), (Path, "touch"), (writing, "FileIO")] * RANK:
+                patch.setattr(owner, name, refuse)
+            super().run()
+        Path(f"unwritable-{RANK}").write_text(str(caught.value))
 
 
 class Fate:

@@ -56,6 +56,8 @@ def folder(tmp_path_factory):
     elastic = {"run_dir": str(folder / "elastic"), "overrides": PORTABLE + SHARDED}
     first = [
         {"run_dir": "plain"},
+        {"run_dir": "slow", "kind": "SlowChief", "overrides": ["train.steps=2"]},
+        {"run_dir": "unwritable", "kind": "Unwritable", "overrides": ["train.steps=5"]},
         {"run_dir": "portable", "overrides": PORTABLE},
         {"run_dir": "skip", "kind": "Poisoned", "overrides": ["guard.on_nan=skip"]},
         {"run_dir": "rollback", "kind": "Poisoned", "overrides": ["guard.on_nan=rollback"]},
@@ -139,6 +141,15 @@ def test_two_processes_then_one_then_two_see_the_same_samples(folder):
     assert seen(folder / "elastic") == seen(folder / "portable-sharded")
     assert_close(folder / "elastic", folder / "portable-sharded")
     assert toy.tensor_bytes(folder / "elastic").keys() == toy.tensor_bytes(folder / "portable-sharded").keys()
+
+
+def test_no_rank_waits_in_a_collective_while_the_chief_works_alone(folder):
+    assert set((folder / "collectives-1").read_text().split()) == {"ready"}
+
+
+def test_a_rank_that_can_write_nothing_fails_the_save_at_once(folder):
+    for rank in (0, 1):
+        assert "could not save step 5" in (folder / f"unwritable-{rank}").read_text()
 
 
 def test_no_rank_outlives_a_killed_launcher(folder):
