@@ -54,7 +54,7 @@ def said_by(words, shown):
     """A real signal at a fixed step stands for the reader's Ctrl-C, and for the clock of `timeout`."""
     interruption, code = None, 0
     if words[0] == "timeout":
-        words, interruption, code = words[4:], toy.SignalAt(25, signal.SIGKILL), -signal.SIGKILL
+        words, interruption, code = words[4:], toy.SignalAt(25, processes.KILL), processes.KILLED
     elif "^C" in shown:
         interruption, code = toy.SignalAt(35, signal.SIGINT), 130
     if words[0] == "hf":

@@ -94,7 +94,10 @@ class SignalAt:
 
     def on_step_end(self, metrics):
         if self.trainer.global_step == self.step:
-            os.kill(os.getpid(), self.number)
+            if self.number == signal.SIGINT:  # on Windows, os.kill would end the process
+                signal.raise_signal(self.number)
+            else:
+                os.kill(os.getpid(), self.number)
 
 
 def config(run_dir, *overrides):

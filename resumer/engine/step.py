@@ -63,14 +63,14 @@ class Step:
         self.lockstep, self.micro_batch = Lockstep(ranks, live.layers), MicroBatchChoice()
         is_auto = config.train.micro_batch_size == "auto"
         self.parts = Parts(self.updater.loss_scale, self.lockstep, self.micro_batch if is_auto else None)
-        self._began = time.monotonic()
+        self._began = time.perf_counter()  # on Windows, `monotonic` moves only every 16 ms
         self._share, self._samples = Share(), 0
         self._leaves_ranks_idle = False
         self._rates: dict[str, float] | None = None
         self._checked: tuple[float, list[type]] = (0.0, [])
 
     def begin(self, number: int) -> None:
-        self._began = time.monotonic()
+        self._began = time.perf_counter()
         self._live.layers.recompile_if_refrozen()
         self._guard.begin_step(number)
 
@@ -107,7 +107,7 @@ class Step:
         self._guard.end_step()
         rates, batches = self._rates or self._schedules.rates(), self._feeds.end_step()
         outcome = Outcome(
-            metrics, self._samples if batches else 1, rates, batches, time.monotonic() - self._began, guarded
+            metrics, self._samples if batches else 1, rates, batches, time.perf_counter() - self._began, guarded
         )
         self.forget()
         return outcome
@@ -144,9 +144,9 @@ class Step:
         objects = self._live.objects
         if not objects.state and not self._live.tracked_names:
             return
-        kinds, began = list(map(type, objects.state.values())), time.monotonic()
+        kinds, began = list(map(type, objects.state.values())), time.perf_counter()
         if began >= self._checked[0] or kinds != self._checked[1]:
             objects.in_full("state", objects.state)
             self._live.tracked.capture()
-            cost = time.monotonic() - began
+            cost = time.perf_counter() - began
             self._checked = began + (cost / _CHECK_SHARE if cost > 1e-4 else 0.0), kinds

@@ -9,7 +9,7 @@ import paddle
 from resumer.state import memory, readings
 
 _HALVES = {paddle.float16, paddle.bfloat16}
-_PLAIN = [{(paddle.float32, True)}, {(paddle.float64, True)}]  # gradients that are all dense and of one full type
+_PLAIN = [{paddle.float32}, {paddle.float64}]  # on Windows, a sparse gradient cannot tell its type
 
 
 def present(parameters: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -50,7 +50,7 @@ class Norm:
         clipped = [index for index, (p, _) in enumerate(self._pairs) if getattr(p, "need_clip", True)]
         pairs = [self._pairs[index] for index in clipped]
         parameters = [parameter for parameter, _ in pairs]
-        if not self._overflowed and {(g.dtype, g.is_dense()) for _, g in pairs} in _PLAIN:
+        if not self._overflowed and {g.is_dense() and g.dtype for _, g in pairs} in _PLAIN:
             # The bits of ClipGradByGlobalNorm, without its second reading of every gradient.
             norm = paddle.stack([self._squares[index] for index in clipped]).sum().sqrt()
             limit = paddle.full([], largest, norm.dtype)

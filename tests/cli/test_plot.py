@@ -148,7 +148,7 @@ def test_any_name_can_be_drawn():
 
 
 def test_the_legend_shows_the_names_of_runs_as_they_are():
-    names = ["_first", "$\\second$"]
+    names = ["_first", "$^second^$"]
     for name in names:
         Path(logged([{"step": 1, "loss": 1}])).rename(name)
     picture(*names)

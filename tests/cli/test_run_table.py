@@ -28,11 +28,15 @@ def runs(trained, monkeypatch):
     return Path(shutil.copytree(trained, "runs"))
 
 
+def slashed(text):
+    return text.replace(os.sep, "/")
+
+
 def test_a_folder_of_runs_is_one_table_with_the_settings_that_differ(runs):
     (runs / "notes.txt").touch()
     best = {name: answer("status", runs / name)["best"] for name in ("lr-1", "lr-2", "lr-10")}
     cells = {name: [f"{found['value']:.4g}", str(found["step"])] for name, found in best.items()}
-    text = run("status", runs)
+    text = slashed(run("status", runs))
     assert [line.split() for line in text.splitlines()[:4]] == [
         ["run", "learning_rate", "dropout", "state", "step", "best", "loss", "at"],
         ["runs/lr-1", "0.001", "-", "finished", "18/18", *cells["lr-1"]],
@@ -40,7 +44,7 @@ def test_a_folder_of_runs_is_one_table_with_the_settings_that_differ(runs):
         ["runs/lr-10", "0.02", "0.5", "stopped", "7/18", *cells["lr-10"]],
     ]
     assert f"Best: runs/{min(best, key=lambda name: best[name]['value'])}, with loss" in text
-    assert run("status", *(runs / name for name in (*best, "notes.txt", "lr-1"))) == text
+    assert slashed(run("status", *(runs / name for name in (*best, "notes.txt", "lr-1")))) == text
     assert [row["best"] for row in answer("status", runs)] == list(best.values())
     assert answer("status", runs / "lr-1", runs / "lr-2")[1]["settings"] == {"optimizer.learning_rate": 0.05}
     assert "does not exist" in run("status", runs / "lr-1", "typo", code=3)
@@ -59,7 +63,7 @@ def test_the_table_fits_the_terminal_and_says_what_it_leaves_out(runs, monkeypat
     monkeypatch.setenv("COLUMNS", str(width))
     text = run("status", runs)
     assert max(map(cell_len, text.splitlines())) <= width
-    assert "more settings" in text and "runs/lr-10" in text
+    assert "more settings" in text and "runs/lr-10" in slashed(text)
     assert run("status", runs, "--all").count("数据" * 30) == 8
 
 
@@ -83,7 +87,7 @@ def from_the_future(run_dir):
 def test_a_damaged_run_is_a_row(runs, harm):
     harm(runs / "lr-2")
     assert [row["state"] for row in answer("status", runs)] == ["finished", "damaged", "stopped"]
-    assert "\nruns/lr-2: " in run("status", runs)
+    assert "\nruns/lr-2: " in slashed(run("status", runs))
 
 
 def test_a_run_whose_newest_checkpoint_is_damaged_shows_the_one_before(runs):

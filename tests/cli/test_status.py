@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def test_a_finished_run_shows_its_best_score_and_why_each_checkpoint_is_kept(und
 
 
 def test_stops_edits_and_rewinds_are_listed_in_order():
-    name = "[bold]实验*"
+    name = "[bold]实验" if os.name == "nt" else "[bold]实验*"
     toy.train(name, stop_at=5)
     toy.train(name, "optimizer.learning_rate=0.01")
     run("rewind", name, "--to", 5)

@@ -2,8 +2,8 @@
 
 import os
 import signal
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -21,6 +21,7 @@ def test_a_stop_at_any_step_changes_nothing(tmp_path, undisturbed, step):
     assert_same_run(tmp_path, undisturbed)
 
 
+@processes.posix_only
 def test_real_signals_with_the_worker_count_changed_between_starts(tmp_path, undisturbed):
     for step, number, workers, code in [
         (2, signal.SIGINT, 2, 130),
@@ -114,6 +115,7 @@ class Twice:
             os.kill(os.getpid(), self.number)
 
 
+@processes.posix_only
 def test_a_second_ctrl_c_leaves_at_once_but_a_second_sigterm_does_not(tmp_path):
     assert processes.call(train, tmp_path, "checkpoint.background=false", callbacks=[Twice(signal.SIGINT)]) == 130
     assert saved_steps(tmp_path)[-1] == 6
@@ -134,6 +136,7 @@ class WaitAt:
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@processes.posix_only
 def test_a_signal_to_the_whole_group_still_saves(tmp_path, undisturbed, number, code):
     process = processes.start(train, tmp_path / "run", "train.workers=2", callbacks=[WaitAt(3, tmp_path / "there")])
     processes.wait_for((tmp_path / "there").exists)
@@ -181,6 +184,7 @@ def test_saving_by_the_clock_changes_nothing(tmp_path, undisturbed):
     assert_same_run(tmp_path, undisturbed)
 
 
+@processes.posix_only
 def test_earlier_handlers_come_back(tmp_path):
     def mine(*_):
         pass
@@ -196,9 +200,8 @@ def test_earlier_handlers_come_back(tmp_path):
 
 def test_it_runs_on_another_thread(tmp_path, undisturbed):
     for stop_at in (5, None):
-        thread = threading.Thread(target=train, args=(tmp_path, "train.workers=1"), kwargs={"stop_at": stop_at})
-        thread.start()
-        thread.join()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(train, tmp_path, "train.workers=1", stop_at=stop_at).result()
     assert_same_run(tmp_path, undisturbed)
 
 

@@ -19,7 +19,7 @@ def _short_pauses(monkeypatch):
 @pytest.fixture
 def url(tmp_path):
     """The folder `mirror`, reached through fsspec with a login."""
-    return f"faulty://alice:hunter2@host{tmp_path}/mirror"
+    return f"faulty://alice:hunter2@host/{tmp_path.as_posix()}/mirror"
 
 
 @pytest.fixture

@@ -54,7 +54,8 @@ class Faulty(LocalFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path):
-        return "/" + path.removeprefix("faulty://").partition("/")[2]
+        own = path.removeprefix("faulty://").partition("/")[2] if "://" in path else path
+        return super()._strip_protocol(own)
 
     def ls(self, path, **options):
         self.before("list", path)

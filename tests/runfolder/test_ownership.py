@@ -173,8 +173,8 @@ def test_a_silent_host_is_taken_over_from_and_changes_nothing_if_it_thaws(other_
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_without_locks_a_killed_process_of_this_host_blocks_nobody(tmp_path, monkeypatch, number):
-    killing = [toy.SignalAt(9, signal.SIGKILL)]
-    assert processes.call(train, tmp_path / "run", "checkpoint.background=false", callbacks=killing) == -9
+    killing = [toy.SignalAt(9, processes.KILL)]
+    assert processes.call(train, tmp_path / "run", "checkpoint.background=false", callbacks=killing) == processes.KILLED
     file_systems.without_locks(monkeypatch, number)
     monkeypatch.setattr(lock, "SILENCE", 1e6)
     assert train("run", stop_at=10).supervisor.resumed_from.step == 8

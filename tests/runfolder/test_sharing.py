@@ -178,7 +178,7 @@ def test_the_mirror_gets_shared_tensors_once_and_survives_damage_to_them(plain, 
     uploads = []
     monkeypatch.setattr(Faulty, "cp_file", Faulty.__mro__[1].cp_file)
     monkeypatch.setattr(Faulty, "before", staticmethod(lambda call, path: call == "write" and uploads.append(path)))
-    mirror = f"checkpoint.mirror=faulty://host{tmp_path}/mirror"
+    mirror = f"checkpoint.mirror=faulty://host/{tmp_path.as_posix()}/mirror"
     train("run", mirror, stop_at=5)
     lose("run")
     train("run", mirror, stop_at=9)
