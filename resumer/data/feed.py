@@ -1,6 +1,7 @@
 """A dataset as a stream of batches, epoch after epoch, that can be taken up at any position."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from itertools import repeat
@@ -9,6 +10,7 @@ from typing import Any
 from resumer.config.edits import Edit
 from resumer.data import likeness, orders, seeding, streams
 from resumer.data.batches import Batch, Loader, Position
+from resumer.data.epoch_start import EpochStart
 from resumer.data.generators import OwnGenerators
 from resumer.data.workers import Workers
 from resumer.errors import ConfigError
@@ -38,6 +40,7 @@ class Feed:
         self._announced: int | None = None  # the latest epoch that the dataset's set_epoch was told of
         self._tracker: Tracker | None = None
         self._memory: streams.StreamMemory | None = None
+        self._epoch_start: EpochStart | None = None
         self._likeness = ""
 
     def begin(self, objects: Objects) -> None:
@@ -48,6 +51,7 @@ class Feed:
             roots[self._what] = roots[self._what]._replace(kind=None)
         self._tracker, self._likeness = objects.tracker_for(roots), likeness.of(recipe.dataset)
         self._memory = streams.StreamMemory(self._tracker) if is_replayed else None
+        self._epoch_start = None if recipe.is_stream else EpochStart(self._tracker, roots)
 
     def leave_generators_alone(self) -> None:
         """For a run that was begun when only the global generators were seeded, and must draw as it would have."""
@@ -89,14 +93,18 @@ class Feed:
             "sampler": self._sampled and self._sampled.state_dict(at.epoch),
             "objects": self._tracker.records() if self._tracker else {},
             "began_as": self._memory.began_as if self._memory and at.offset else None,
+            "workers_saw": self._epoch_start.records if self._epoch_start and at.offset else None,
         }
 
     def take_over(self, earlier: "Feed") -> None:
         """Go on where another feed of this start has got to. Its dataset may be this one's, as it is by now."""
         if is_same := earlier._recipe.dataset is self._recipe.dataset:
             self._tracker, self._memory, self._likeness = earlier._tracker, earlier._memory, earlier._likeness
+            self._epoch_start = earlier._epoch_start
         saved = earlier.state_dict() | {"objects": None, "likeness": self._likeness}
-        self.set_state_dict(saved if is_same else saved | {"announced": None, "began_as": None, "sampler": None})
+        self.set_state_dict(
+            saved if is_same else saved | dict.fromkeys(("announced", "began_as", "workers_saw", "sampler"))
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -119,6 +127,8 @@ class Feed:
             self._sampled.set_state_dict(saved.get("sampler"), self.position.epoch, is_resized)
         if self._memory:
             self._memory.began_as = saved.get("began_as")
+        if self._epoch_start:
+            self._epoch_start.records = saved.get("workers_saw")
         if not saved.get("seeds_generators"):
             self.leave_generators_alone()
         if saved.get("likeness", self._likeness) != self._likeness and saved["length"] == self.length():
@@ -245,6 +255,8 @@ class Feed:
         bring_back = self._memory.go_back() if self._memory and not is_start else None
         if self._memory and is_start:
             self._memory.begin_epoch()
+        if self._epoch_start and is_start:
+            self._epoch_start.records = None
         self._set_epoch(at.epoch)
         put_back = streams.keep_lists(recipe.dataset) if recipe.is_stream and self._keeper is None else lambda: None
         if is_start:
@@ -257,9 +269,12 @@ class Feed:
         else:
             indices = self._sampled.batches(at) if self._sampled else orders.computed(recipe, at)
             work, tasks = self.loader.load, _tasks(at._replace(state=None), indices)
-        batches = self._workers.results(work, tasks) if self._workers.count else (work(*t) for t in tasks)
+        batches = (work(*task) for task in tasks)
         try:
-            if bring_back and not self._workers.count and isinstance(work, streams.StreamReader):
+            if self._workers.count:
+                with self._epoch_start.shown() if self._epoch_start else nullcontext():
+                    batches = self._workers.results(work, tasks)
+            elif bring_back and isinstance(work, streams.StreamReader):
                 work.open()
             if bring_back:
                 bring_back()

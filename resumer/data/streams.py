@@ -50,14 +50,15 @@ class StreamMemory:
 
         def bring_back() -> None:
             now = tracker.records()
-            tracker.restore(
-                present, except_for=[name for name in now if _checksum(now, name) != _checksum(began_as, name)]
-            )
+            by_reading = {name for name in now if checksum_of(now, name) != checksum_of(began_as, name)}
+            as_built = now.keys() - by_reading - present.keys()  # again, so that they have no record
+            tracker.baseline.undo([change for change in tracker.baseline.changes() if change.name in as_built])
+            tracker.restore(present, except_for=by_reading)
 
         return bring_back
 
 
-def _checksum(records: Records, name: str) -> str:
+def checksum_of(records: Records, name: str) -> str:
     return Digest(records.get(name, {}).get("value"), Scope({}), most_items=10**6, most_bytes=DATA.bytes).text
 
 

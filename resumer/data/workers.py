@@ -62,8 +62,11 @@ class Workers:
         self._stay = False
 
     def results(self, work: Callable[..., Any], tasks: Iterator[tuple[Any, ...]]) -> Generator[Any, None, None]:
-        """One epoch: `work(*task)` for each task in order, done ahead."""
+        """One epoch: `work(*task)` for each task in order, done ahead. The workers get their copy of `work` at once."""
         self._hand_out(_Job(work, self._prepare, paddle.get_default_dtype()))
+        return self._done(tasks)
+
+    def _done(self, tasks: Iterator[tuple[Any, ...]]) -> Generator[Any, None, None]:
         pending: deque[_Worker] = deque()
         for task, worker in zip(tasks, cycle(self._workers), strict=False):
             worker.ask(task)

@@ -122,10 +122,10 @@ class Saver:
         if self._resumed and self._resumed.step == progress.step and _drops_tensors(files, self._resumed):
             self._writer.keep_copy(progress.step)
         self._writer.write(draft, files, self._curves.open_files(), last)
-        if self._pace:
-            self._pace.save_began(began, held=time.perf_counter() - began)
         self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
         self._after_save()
+        if self._pace:
+            self._pace.save_began(began, held=time.perf_counter() - began)
 
     def save_early(self, progress: Progress) -> None:
         """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""

@@ -123,6 +123,52 @@ def test_without_shared_memory_batches_come_through_the_pipe(monkeypatch):
     assert batches("piped", Pictures(), 12, workers=1) == batches("plain", Pictures(), 12)
 
 
+class Steered:
+    """The loop changes it at every step: a number, an array in place, and one that it also holds itself."""
+
+    def __init__(self):
+        self.level, self.counts, self.weights = 0, np.zeros(3), np.zeros(2)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return np.array([self.level, self.counts.sum(), self.weights.sum(), getattr(self, "late", -1)])
+
+
+class SteeredStream(io.IterableDataset):
+    __init__ = Steered.__init__
+
+    def __iter__(self):
+        return (Steered.__getitem__(self, index) for index in range(8))
+
+
+@pytest.mark.parametrize("make", [Steered, SteeredStream])
+def test_workers_see_the_dataset_as_the_epoch_began_whenever_the_run_is_stopped(make):
+    def seen(run_dir, stops):
+        found = []
+        for stop in (*stops, None):
+            data = make()
+            with resumer.Supervisor(run_dir, epochs=3) as sv:
+                batches = sv.batches(data, 2, workers=1)
+                weights = data.weights
+                for batch in batches:
+                    assert data.weights is weights or make is SteeredStream  # whose replay builds it anew
+                    assert (data.level, data.counts.sum()) == (sv.global_step % 3, sv.global_step)
+                    found.append(batch[0].tolist())
+                    data.level, data.late = (data.level + 1) % 3, sv.global_step
+                    data.counts[sv.global_step % 3] += 1
+                    data.weights = weights = weights + 1
+                    sv.step()
+                    if sv.global_step == stop:
+                        break
+        return found
+
+    expected = [[0, 0, 0, -1]] * 4 + [[1, 4, 8, 3]] * 4 + [[2, 8, 16, 7]] * 4
+    assert seen("straight", ()) == expected
+    assert seen("stopped", (2, 3, 4, 6, 9, 11)) == expected
+
+
 class Levelled(toy.Samples):
     level = 0
 
