@@ -15,6 +15,7 @@ from resumer.state import memory
 from resumer.state.attributes import Attributes
 
 _PLAIN = (type(None), bool, int, float)
+_MODES = ("training", "_use_global_stats")  # `export --trainable` tells by both whether a batch norm still learns
 _CODEBOOK = 2**22  # numbers, at the most
 
 
@@ -196,7 +197,9 @@ class Layers:
         def places() -> dict[str, tuple[Any, str]]:
             if not self._flag_places:
                 self._flag_places = {f"{name}.frozen": (p, "stop_gradient") for name, p in self.parameters().items()}
-                self._flag_places |= {f"{n.partition('/')[2]}training": (v, "training") for n, v in self.sublayers()}
+                for path, layer in self.sublayers():
+                    modes = (mode for mode in _MODES if mode in vars(layer))
+                    self._flag_places |= {path.partition("/")[2] + mode: (layer, mode) for mode in modes}
             return self._flag_places
 
         def read() -> dict[str, Any]:
