@@ -5,6 +5,7 @@ from pathlib import Path
 import paddle.nn.functional as F
 import pytest
 from click.testing import CliRunner
+from paddle import nn
 
 import resumer
 from resumer.cli import resumer_command
@@ -70,6 +71,25 @@ def test_a_checkpoint_whose_layer_an_edit_replaced_is_evaluated_with_the_new_one
     train()
     train("model.classes=5", "resume.reinit=[head.*]", "train.epochs=4")
     assert scores("run", "--at", 18) != logged()[18]
+
+
+class Growing(Talking):
+    def grow(self):
+        self.model.dropout = nn.LayerNorm(8, weight_attr=False)
+
+    def on_epoch_end(self):
+        if self.epoch == 1:
+            self.grow()
+
+    def before_restore(self, saved):
+        if saved.epoch >= 1:
+            self.grow()
+
+
+def test_a_model_that_grew_in_mid_run_is_evaluated_and_exported():
+    toy.train("run", f"trainer={__file__}:Growing", kind=Growing)
+    assert scores("run") == logged()[18]
+    assert "answers as the live model" in run("export", "run", "--format", "inference", "--out", "net")
 
 
 def test_settings_are_put_back_whatever_their_keys():

@@ -124,4 +124,6 @@ def test_each_kind_of_run_opens_and_continues(tmp_path, name):
     tensors = resumer.read_checkpoint(run).tensors
     assert tensors.keys() == expected["last"].keys()
     for key, values in expected["last"].items():
+        if name == "sharded" and paddle.__version__ < "3" and key.endswith(("._mean", "._variance")):
+            continue  # the fleet of 2.6 overwrites each rank's statistics with those of one
         np.testing.assert_allclose(tensors[key].ravel(), values, rtol=1e-3, atol=1e-6, err_msg=key)
