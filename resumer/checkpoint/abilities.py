@@ -91,3 +91,14 @@ def lack_of_room(folder: Path, size: int, reserve: bool) -> str | None:
         if disk.is_full(error) or error.errno == errno.EFBIG:
             return f"a trial to take that much failed ({error.strerror})"
     return None
+
+
+def shortens_files(folder: Path) -> bool:
+    """s3fs-fuse 1.90 fills what is left with zeros, and `rclone mount` fails until it has uploaded the file."""
+    try:
+        with _scratch(folder) as scratch:
+            (scratch / "file").write_bytes(b"kept, cut")
+            os.truncate(scratch / "file", 4)
+            return (scratch / "file").read_bytes() == b"kept"
+    except OSError as error:
+        return disk.is_full(error)  # then a copy would fail too

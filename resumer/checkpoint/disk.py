@@ -104,7 +104,7 @@ def _empty(path: Path) -> None:
             for child in path.iterdir():
                 _empty(child)
         elif stat.S_ISREG(status.st_mode) and status.st_nlink <= 1:  # else the bytes are another name's too
-            os.truncate(path, 0)
+            path.write_bytes(b"")
 
 
 def replace(path: Path, data: bytes) -> None:

@@ -99,13 +99,12 @@ class FolderStore(Store):
             disk.make_folder((self._root / target).parent)
             disk.rename(self._root / source, self._root / target)
         except OSError as error:
+            self._drop_if_empty((self._root / target).parent)
             if error.errno != errno.EXDEV:
                 raise
             self.copy(source, target, size)
             self.remove(source)
-        finally:
-            self._drop_if_empty((self._root / source).parent)
-            self._drop_if_empty((self._root / target).parent)
+        self._drop_if_empty((self._root / source).parent)
 
     def unstage(self, via: str) -> None:
         self.remove(via)

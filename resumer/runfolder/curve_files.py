@@ -15,12 +15,13 @@ from typing import BinaryIO
 
 import xxhash
 
-from resumer.checkpoint import disk
+from resumer.checkpoint import abilities, disk
 from resumer.checkpoint.manifest import CurveMark
 
 METRICS = "metrics.jsonl"
 SPLITS = ("train", "validation")
 TAIL = 64
+_BLOCK = 2**20
 
 # TensorBoard reads files in the order of their names, so they are numbered and not stamped with the time.
 _EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.resumer")
@@ -58,6 +59,7 @@ def tail_of(path: Path, size: int) -> bytes:
 
 def cut(run: Path, marks: Mapping[str, CurveMark], step: int) -> None:
     """Remove all that was written after `marks` were taken at `step`."""
+    longer = {}
     for name in names(run):
         path, wanted = run / name, marks.get(name, mark(0, b""))
         length = wanted.size
@@ -65,8 +67,22 @@ def cut(run: Path, marks: Mapping[str, CurveMark], step: int) -> None:
             with path.open("rb") as file:
                 length = sum(_rows_until(file, step) if name == METRICS else _complete_records(file, length))
         if path.stat().st_size > length:
+            longer[path] = length
+    in_place = bool(longer) and abilities.shortens_files(run)
+    for path, length in longer.items():
+        if in_place:
             os.truncate(path, length)
             disk.sync(path)
+        else:
+            _replace_by_copy(path, length)
+
+
+def _replace_by_copy(path: Path, length: int) -> None:
+    partial = path.with_name(".curve.partial")
+    with path.open("rb") as source, partial.open("wb") as target:
+        target.writelines(source.read(min(_BLOCK, length - at)) for at in range(0, length, _BLOCK))
+    disk.sync(partial)
+    disk.rename(partial, path)
 
 
 def _rows_until(file: BinaryIO, step: int) -> Iterator[int]:
@@ -104,6 +120,4 @@ def copy(source: Path, target: Path) -> None:
 def renew(run: Path) -> None:
     """Put copies in the place of the curves, so that a process that still has them open adds nothing to the run."""
     for name in names(run):
-        partial = run / ".curve.partial"
-        disk.sync(shutil.copyfile(run / name, partial))
-        disk.rename(partial, run / name)
+        _replace_by_copy(run / name, (run / name).stat().st_size)

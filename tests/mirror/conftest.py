@@ -55,7 +55,7 @@ def server(tmp_path, monkeypatch):
     server.kill()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def _seaweedfs(tmp_path_factory):
     server = servers.SeaweedFS(tmp_path_factory.mktemp("seaweedfs"))
     server.start()

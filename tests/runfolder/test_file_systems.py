@@ -46,6 +46,14 @@ def test_a_mount_that_renames_no_folders_takes_a_run(monkeypatch, undisturbed, n
     lead_a_full_life("run", undisturbed)
 
 
+def test_curves_are_cut_by_a_copy_where_shortening_a_file_spoils_it(monkeypatch, undisturbed):
+    monkeypatch.setattr(os, "truncate", lambda path, size: Path(path).write_bytes(bytes(size)))
+    train("run", stop_at=9)
+    rewind("run", 8)
+    train("run")
+    assert_same_run("run", undisturbed)
+
+
 def test_without_hard_links_no_folder_is_renamed_as_a_bucket_does_that_object_by_object(monkeypatch):
     monkeypatch.setattr(os, "link", file_systems.failing(errno.ENOTSUP))
     renamed = []
