@@ -60,7 +60,7 @@ def mirror_lost(loss: str, folder: RunFolder) -> str:
     return (
         f"{loss}, so this one ends and leaves the mirror as it is\nIts own work {kept}.\n"
         "Continue that work:  -o checkpoint.mirror=null\n"
-        "The same command would take the mirror back, and continue the other start's work."
+        "Start with that mirror again only once the other start has ended, or it is replaced in its turn."
     )
 
 

@@ -92,7 +92,6 @@ class SeaweedFS(Server):
             for key, actions in rights.items()
         ]
         (self.folder / "keys.json").write_text(json.dumps({"identities": identities}))
-        (self.folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")  # a second one takes 15 s
         names = [f"{part}.{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("port", "port.grpc")]
         ports = [f"-{name}={port}" for name, port in zip(names, [self.port, *self.other_ports], strict=True)]
         private = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]

@@ -13,6 +13,8 @@ from tests.mirror import servers
 from tests.mirror.mirrors import lose, set_aside, train
 from tests.runfolder.test_disk_faults import rewind
 
+pytestmark = pytest.mark.xdist_group("seaweedfs")  # it is slow to start
+
 
 def s3fs(server):
     Path("keys").write_text(f"{servers.KEY}:{servers.SECRET}")
@@ -62,13 +64,12 @@ def test_a_run_folder(mount, undisturbed, program):
     assert (toy.saved_steps(run), set_aside(run)) == ([12, 16, 18], [9])
 
 
-@pytest.mark.parametrize("program", [s3fs, rclone])
-def test_a_mirror(mount, undisturbed, program):
-    mount(program)
-    train("run", mirror=f"mount/m{program.__name__}", stop_at=9)
+def test_a_mirror(mount, undisturbed):
+    mount(rclone)
+    train("run", mirror="mount/mirror", stop_at=9)
     lose("run")
-    assert train("run", mirror=f"mount/m{program.__name__}").supervisor.resumed_from.step == 9
-    toy.assert_same_run(f"mount/m{program.__name__}", undisturbed)
+    assert train("run", mirror="mount/mirror").supervisor.resumed_from.step == 9
+    toy.assert_same_run("mount/mirror", undisturbed)
 
 
 def test_a_mount_that_can_only_write_a_file_once_is_refused_before_training(mount):

@@ -15,6 +15,7 @@ from tests import processes, toy
 from tests.mirror.mirrors import contents, file_of, lose, rewind, set_aside, train
 from tests.mirror.servers import KEY, SECRET, environment
 
+pytestmark = pytest.mark.xdist_group("seaweedfs")  # it is slow to start
 STORED = Path("served/bucket/run")
 
 

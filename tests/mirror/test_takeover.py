@@ -89,6 +89,13 @@ def test_a_start_that_was_frozen_before_it_made_its_claim_fences_nobody(machines
     toy.assert_same_run("mirror", undisturbed)
 
 
+def test_of_two_new_runs_that_find_the_mirror_empty_one_gets_it(machines, undisturbed):
+    a, b = (machine.start("train").run(1, ["^write.*owner/claims"]) for machine in machines)
+    b.run(1, ["^step 5"])
+    assert (a.run().exit_code, b.run().exit_code) == (4, 0)
+    toy.assert_same_run("mirror", undisturbed)
+
+
 def test_what_it_uploads_while_the_other_is_fetching_is_set_aside(machines):
     a = machines[0].start("train").run(1, ["^step 5"])
     b = machines[1].start("train", RATE, stop_at=7).run(1, ["^write.*owner/claims"])

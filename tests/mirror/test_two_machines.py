@@ -120,6 +120,7 @@ class History:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RESUMER_TEST_SEEDS", "2"))))
 def test_no_checkpoint_of_the_rightful_run_is_lost_or_replaced(seed, machines, weights_at, undisturbed):
+    train("first", *SETTINGS, stop_at=1)  # else each machine might begin a run of its own
     history = History(seed, machines, weights_at)
     for _ in range(40):
         history.event()
