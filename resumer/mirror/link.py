@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
+from resumer.checkpoint import disk
 from resumer.errors import ConfigError, ResumerError, StorageError
 from resumer.mirror.address import S3, Address
 from resumer.mirror.fence import Fence
@@ -23,6 +24,10 @@ _POLL = 0.1
 
 class MirrorError(StorageError):
     """The mirror failed or did not answer; it may do better later."""
+
+
+class FullError(MirrorError):
+    """The mirror has no room."""
 
 
 def _store_at(address: Address) -> Store:
@@ -132,7 +137,8 @@ class Link:
             if isinstance(call.error, ResumerError):
                 raise call.error
         # Raised outside any handler, so the library's exception, which may quote the URL, is not chained to it.
-        raise MirrorError(self._scrub(" ".join(f"{type(call.error).__name__}: {call.error}".split())))
+        kind = FullError if call.error and disk.is_full(call.error) else MirrorError
+        raise kind(self._scrub(" ".join(f"{type(call.error).__name__}: {call.error}".split())))
 
     def _awaited(self, operation: Callable[[_Call[T]], T], patience: float) -> _Call[T]:
         call: _Call[T] = _Call(patience)

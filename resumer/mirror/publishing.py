@@ -15,7 +15,7 @@ from resumer.errors import ResumerError, StorageError
 from resumer.mirror import Reporter, curves, reconciling, shared, survey
 from resumer.mirror.claim import Entry, MirrorClaim
 from resumer.mirror.copies import Copies
-from resumer.mirror.link import Link
+from resumer.mirror.link import FullError, Link
 from resumer.mirror.stores import CHUNK
 from resumer.mirror.survey import Copy, MirrorState
 from resumer.runfolder import retention
@@ -47,6 +47,7 @@ class Publisher:
         self._strays: dict[int, Copy] = {}  # of another line. They stay until ours is there, so the run is never bare
         self._sent_curves: tuple[int, Mapping[str, CurveMark]] = (0, {})  # and the count of rewinds they hold for
         self._curves_fail = False  # then they go last, and hold back no checkpoint
+        self._has_made_way = False  # since the latest upload. If that did not help, more would not either
         self._damaged: list[Manifest] = []
         self._shared_in_use: set[str] | None = None  # when the shared files were last pruned
 
@@ -72,7 +73,9 @@ class Publisher:
                 self._send_curves(found.curves, newest, record.rewinds)
         if newest:
             for step, is_essential in self._missing(own, newest):
-                if is_essential or not is_outdated():
+                if own[step] is newest:
+                    self._send_newest(newest)
+                elif is_essential or not is_outdated():
                     self._send(own[step])
                 self._remove_strays(newest)
             self._remove_strays(newest)
@@ -197,6 +200,23 @@ class Publisher:
             if (keys := {key for manifest in in_use for key in manifest.shared}) != self._shared_in_use:
                 shared.prune(self._link, in_use)
                 self._shared_in_use = keys
+
+    def _send_newest(self, newest: Manifest) -> None:
+        """If there is no room, the oldest checkpoint that is kept only for being recent makes way."""
+        step = newest.progress.step
+        try:
+            self._send(newest)
+        except FullError:
+            reasons = self._reasons(set(self._copies), newest) if self._settings and self._settings.keep_last else {}
+            old = next((old for old, why in reasons.items() if why in ([], ["recent"])), None)
+            if old is None or self._has_made_way or step in self._copies or step in self._strays:
+                raise
+            self._has_made_way = True
+            self._shelf.remove(self._copies.pop(old))
+            self._reporter.note(f"the mirror is full, so step {old} was removed there to make room for step {step}")
+            self._shelf.remove(Copy(step, survey.place_of(step), {}))
+            self._send(newest)
+        self._has_made_way = False
 
     def _send(self, manifest: Manifest) -> None:
         step = manifest.progress.step

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from resumer.checkpoint import disk
+from resumer.checkpoint import manifest as manifests
 from resumer.errors import ConfigError
 from resumer.mirror.address import Address
 
@@ -92,7 +93,8 @@ class FolderStore(Store):
             shutil.copyfile(self._root / source, partial)  # not a link: a spare must not share its original's damage
 
     def remove(self, name: str) -> None:
-        disk.remove(self._root / name)
+        """Emptied first, as the drive may have a trash. An empty manifest would look like damage."""
+        disk.remove(self._root / name, empty_first=posixpath.basename(name) != manifests.NAME)
 
     def move(self, source: str, target: str, size: int) -> None:
         try:
@@ -107,7 +109,7 @@ class FolderStore(Store):
         self._drop_if_empty((self._root / source).parent)
 
     def unstage(self, via: str) -> None:
-        self.remove(via)
+        disk.remove(self._root / via)  # not emptied: its owner may be moving it into place just now
         self._drop_if_empty((self._root / via).parent)
 
     def _drop_if_empty(self, folder: Path) -> None:

@@ -28,8 +28,11 @@ class Gate:
             if self.is_cut_off or any(re.search(pattern, f"{operation} {path}") for pattern in self.counted):
                 self.turns -= 1
             if self.turns <= 0:
-                self.pipe.send(f"{operation} {path}")
-                self.turns, self.counted, self.is_cut_off = self.pipe.recv()
+                try:
+                    self.pipe.send(f"{operation} {path}")
+                    self.turns, self.counted, self.is_cut_off = self.pipe.recv()
+                except (EOFError, OSError):  # the test is gone
+                    os._exit(1)
             if self.is_cut_off and operation != "step":
                 raise ConnectionError("out of reach")
 

@@ -1,5 +1,6 @@
 """Outages, hangs, slow lines and cuts."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -17,11 +18,13 @@ from resumer.mirror import curves, link
 from resumer.mirror.address import Address
 from resumer.mirror.publishing import Publisher
 from resumer.mirror.rewind import MirrorRewind
+from resumer.mirror.stores import FolderStore
 from resumer.runfolder import curve_files
 from resumer.runfolder.folder import RunFolder
 from tests import toy
 from tests.mirror.mirrors import Faulty, contents, file_of, flip_a_bit, lose, rewind, set_aside, train
 from tests.processes import wait_for
+from tests.runfolder import file_systems
 
 
 def down(operation, path):
@@ -217,3 +220,26 @@ def test_a_curve_that_fails_holds_back_no_checkpoint(url, fault, monkeypatch, ca
     monkeypatch.delenv("RESUMER_MIRROR_WAIT")
     train("run", mirror=url)
     toy.assert_same_run("mirror", "run")
+
+
+def test_a_mirror_with_a_quota_and_a_trash_keeps_up(tmp_path, monkeypatch, capsys):
+    write = FolderStore.write
+
+    def limited(store, name, chunks, size):
+        if file_systems.used("drive") + size > 380_000:
+            raise file_systems.error(errno.EDQUOT)
+        write(store, name, chunks, size)
+
+    Path("drive").mkdir()
+    monkeypatch.setattr(FolderStore, "write", limited)
+    settings = {"every": 1, "keep_last": 3, "mirror": "drive/mirror"}
+    with resumer.Supervisor("run", steps=6, checkpoint=settings) as sv:
+        file_systems.with_trash(monkeypatch, tmp_path / "drive/trash")
+        while not sv.should_stop():
+            wait_for(
+                lambda: not sv.global_step or file_of("drive/mirror", sv.global_step, "manifest.json").exists(), 20
+            )
+            sv.state["ballast"] = bytes(50_000).hex()
+            sv.step()
+    assert (toy.saved_steps("drive/mirror"), capsys.readouterr().err) == ([4, 5, 6], "")
+    assert "step 3 was removed there to make room" in Path("run/train.log").read_text(encoding="utf-8")

@@ -46,10 +46,14 @@ def without_locks(patch, number=errno.ENOSYS):
 
 
 def with_trash(patch, trash):
-    """What is deleted keeps its room in `trash`."""
+    """What is deleted beside `trash` keeps its room there."""
+    unlink = os.unlink
 
     def delete(path, *, dir_fd=None):
-        os.rename(path, trash / uuid.uuid4().hex, src_dir_fd=dir_fd)
+        folder = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
+        if not Path(folder, path).is_relative_to(trash.parent):
+            return unlink(path, dir_fd=dir_fd)
+        return os.rename(path, trash / uuid.uuid4().hex, src_dir_fd=dir_fd)
 
     trash.mkdir()
     patch.setattr(os, "unlink", delete)
