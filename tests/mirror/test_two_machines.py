@@ -15,7 +15,7 @@ from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.mirror import claim
 from tests import toy
 from tests.mirror.machines import held
-from tests.mirror.mirrors import file_of, train
+from tests.mirror.mirrors import contents, file_of, train
 
 KEEP = 2
 SETTINGS = (f"checkpoint.keep_last={KEEP}", "checkpoint.every=2")
@@ -40,6 +40,10 @@ def claims():
     return {
         entry.token for entry in claim.claims_in(f"owner/claims/{p.name}" for p in Path("mirror").glob("*/claims/*"))
     }
+
+
+def files():
+    return {(name, data) for name, data in contents("mirror").items() if not name.startswith("owner")}
 
 
 def own_token(machine):
@@ -98,7 +102,7 @@ class History:
     def run(self, machine, *order):
         was_replaced = machine in self.has_owned and own_token(machine) not in claims()
         is_deleting = (machine.frozen_at or "").startswith("remove")
-        claims_before = claims()
+        claims_before, files_before = claims(), files()
         machine.run(*order, is_cut_off=machine in self.outage)
         before, self.held = self.held, held()
         print(f"{machine.name}: {machine.frozen_at or machine.exit_code}; the mirror has {list(self.held)}")
@@ -107,6 +111,7 @@ class History:
             for name in ("model.safetensors", "optimizer.safetensors"):
                 assert manifest.files[name] == self.weights_at[step][name]
         if was_replaced:  # all that it may yet do is to complete the removal of something that was its own to remove
+            assert files() <= files_before
             changed = {step for step in {*before, *self.held} if before.get(step) != self.held.get(step)}
             assert all(is_deleting and before[step] == self.last_saw[machine].get(step) for step in changed)
         elif self.owns(machine):
