@@ -37,10 +37,16 @@ class Copies:
             self._link.remove(f"{copy.place}/{manifests.NAME}")  # first, so that what a cut leaves is no checkpoint
             self._link.remove(copy.place)
 
-    def add_spare(self, copy: Copy) -> str | None:
-        """Gives its place, or None if the step needs none."""
-        if copy.step not in self._contested:
-            return None
+    def commit(self, copy: Copy, manifest: bytes) -> None:
+        """Add the manifest to files that are in place. A spare comes first, so the step never counts without it."""
+        if copy.step in self._contested:
+            files = {name: size for name, size in copy.files.items() if name != manifests.NAME}
+            place = self.duplicate(replace(copy, files=files), survey.spare_place_of(copy, self._claim.token)).place
+            self._link.put(f"{place}/{manifests.NAME}", manifest)
+            self._spares[place] = replace(copy, place=place)
+        self._link.put(f"{copy.place}/{manifests.NAME}", manifest)
+
+    def _spare_of(self, copy: Copy) -> str:
         place = survey.spare_place_of(copy, self._claim.token)
         if place not in self._spares or not self._spares[place].is_complete:
             self._spares[place] = self.duplicate(copy, place)
@@ -51,6 +57,6 @@ class Copies:
         for step, copy in list(kept.items()):
             if copy.place in self._spares:
                 kept[step] = self.duplicate(copy, survey.place_of(step))
-        wanted = {self.add_spare(copy) for copy in kept.values()}
+        wanted = {self._spare_of(copy) for step, copy in kept.items() if step in self._contested}
         for place in self._spares.keys() - wanted:
             self.remove(self._spares.pop(place))

@@ -43,7 +43,9 @@ class Fence:
         via = str(PurePosixPath(STAGED, path.parent.name, f"{self._token}.{next(self._numbers)}.{path.name}"))
         try:
             yield via
-        except Exception:
+        except Exception as error:
             with suppress(Exception):  # then the next pass does it
                 self._store.unstage(via)
+            if isinstance(error, FileNotFoundError):
+                self._check()  # the likely cause
             raise

@@ -227,7 +227,8 @@ class Publisher:
                 # All are opened first, and so stay readable if retention removes them during a slow upload.
                 raw = (path / manifests.NAME).read_bytes()
                 files = {name: stack.enter_context((path / name).open("rb")) for name in manifest.files}
-                self._upload(manifests.decode(raw, path), raw, files)
+                if manifests.decode(raw, path).created == manifest.created:  # a later save has other curves
+                    self._upload(manifest, raw, files)
         except (FileNotFoundError, DamageError) as error:
             now = reconciling.local_manifests(self._folder).get(step)
             if now and now.created == manifest.created:  # else it was pruned or saved again, and a pass is due anyway
@@ -240,18 +241,15 @@ class Publisher:
     def _upload(self, manifest: Manifest, raw: bytes, files: Mapping[str, BinaryIO]) -> None:
         step = manifest.progress.step
         place, held = survey.place_of(step), self._strays if step in self._strays else self._copies
-        if manifest.files.keys() != files.keys():
-            raise DamageError("its files have changed")
         shared.send(self._link, manifest, self._folder.shared, self._upload_file)
         if (old := held.get(step)) and old.place == place:
             old = held[step] = self._shelf.move(old, survey.replaced_place_of(step))
         for name, entry in manifest.files.items():
             self._link.write(f"{place}/{name}", _checked(files[name], name, entry), entry.size)
-        self._link.put(f"{place}/{manifests.NAME}", raw)
         sizes = {name: entry.size for name, entry in manifest.files.items()} | {manifests.NAME: len(raw)}
-        self._copies[step] = Copy(step, place, sizes, manifest)
+        self._shelf.commit(copy := Copy(step, place, sizes, manifest), raw)
+        self._copies[step] = copy
         self._reporter.note(f"mirrored step {step}")
-        self._shelf.add_spare(self._copies[step])
         was_stray = self._strays.pop(step, None)
         if old and old.manifest and not was_stray and _weights(old.manifest) != _weights(manifest):
             self._set_aside([old], f"{manifest.rewinds:04d}-diverged", {})  # as two folders of the first release did

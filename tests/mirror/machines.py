@@ -20,20 +20,20 @@ class Gate:
     """In the process. An order is (turns, the operations that count as one, whether the mirror is out of reach)."""
 
     def __init__(self, pipe):
-        self.pipe, self.lock = pipe, threading.Lock()
-        self.turns, self.counted, self.is_cut_off = pipe.recv()
+        self._pipe, self._lock = pipe, threading.Lock()
+        self._turns, self._counted, self._is_cut_off = pipe.recv()
 
     def __call__(self, operation, path):
-        with self.lock:
-            if self.is_cut_off or any(re.search(pattern, f"{operation} {path}") for pattern in self.counted):
-                self.turns -= 1
-            if self.turns <= 0:
+        with self._lock:
+            if self._is_cut_off or any(re.search(pattern, f"{operation} {path}") for pattern in self._counted):
+                self._turns -= 1
+            if self._turns <= 0:
                 try:
-                    self.pipe.send(f"{operation} {path}")
-                    self.turns, self.counted, self.is_cut_off = self.pipe.recv()
+                    self._pipe.send(f"{operation} {path}")
+                    self._turns, self._counted, self._is_cut_off = self._pipe.recv()
                 except (EOFError, OSError):  # the test is gone
                     os._exit(1)
-            if self.is_cut_off and operation != "step":
+            if self._is_cut_off and operation != "step":
                 raise ConnectionError("out of reach")
 
     def on_step_end(self, metrics):

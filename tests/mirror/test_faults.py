@@ -243,3 +243,20 @@ def test_a_mirror_with_a_quota_and_a_trash_keeps_up(tmp_path, monkeypatch, capsy
             sv.step()
     assert (toy.saved_steps("drive/mirror"), capsys.readouterr().err) == ([4, 5, 6], "")
     assert "step 3 was removed there to make room" in Path("run/train.log").read_text(encoding="utf-8")
+
+
+def test_a_step_that_is_saved_again_during_a_pass_is_not_sent_with_the_curves_of_its_first_save(url, fault):
+    toy.train("run", stop_at=6)  # its validation is owed
+    shutil.copytree("run", "later")
+    toy.train("later", "train.steps=6", "train.epochs=null")
+
+    def save_again(operation, path):
+        if operation == "move" and path.endswith("metrics.jsonl"):
+            shutil.copytree("later", "run", dirs_exist_ok=True)
+
+    fault(save_again)
+    publisher = Publisher(RunFolder.at("run"), link.Link(Address(url)), None, Console(speaks=False))
+    publisher.publish()
+    assert toy.saved_steps("mirror") == []
+    publisher.publish()
+    toy.assert_same_run("mirror", "later")

@@ -81,6 +81,16 @@ def test_a_deletion_that_had_passed_its_check_leaves_a_spare(machines):
     assert not list(Path("mirror").glob("owner/spares/*"))
 
 
+def test_so_it_does_just_after_the_other_has_committed_that_step(machines):
+    keep = "checkpoint.keep_last=1"
+    a = machines[0].start("train", keep).run(1, ["^remove.*checkpoints/step-00000004/model"])
+    assert rewind("b", "--to", 0, "--mirror", "mirror").exit_code == 0
+    b = machines[1].start("train", keep).run(1, ["^move.*/step-00000004/.*manifest"]).run(1)
+    assert list(held()) == [4]
+    assert (a.run().exit_code, b.frozen_at is not None, list(held())) == (4, True, [4])
+    assert "Training goes on" not in a.said
+
+
 def test_a_start_that_was_frozen_before_it_made_its_claim_fences_nobody(machines, undisturbed):
     train("first", stop_at=5)
     a = machines[0].start("train", RATE).run(1, ["^write.*owner/claims"])

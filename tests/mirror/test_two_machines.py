@@ -64,7 +64,7 @@ def assert_nothing_is_lost(before, now):
 class History:
     def __init__(self, seed, machines, weights_at):
         self.random, self.machines, self.weights_at = random.Random(seed), machines, weights_at
-        self.held, self.outage = {}, set()
+        self.held, self.outage, self.last_writer = {}, set(), None
         self.has_owned, self.last_saw = set(), {}  # by machine: whether its process ever held the claim, and what then
         self.may_be_replaced, self.old_tokens = set(), {}
 
@@ -110,13 +110,15 @@ class History:
         for step, manifest in self.held.items():
             for name in ("model.safetensors", "optimizer.safetensors"):
                 assert manifest.files[name] == self.weights_at[step][name]
-        if was_replaced:  # all that it may yet do is to complete the removal of something that was its own to remove
+        if was_replaced and self.last_writer is not machine:  # it may only complete a removal that was its own to make
             assert files() <= files_before
             changed = {step for step in {*before, *self.held} if before.get(step) != self.held.get(step)}
             assert all(is_deleting and before[step] == self.last_saw[machine].get(step) for step in changed)
         elif self.owns(machine):
             self.has_owned.add(machine)
             self.last_saw[machine] = self.held
+        if files() - files_before:
+            self.last_writer = machine
         if claims() != claims_before:
             self.may_be_replaced.update(other for other in self.machines if other is not machine)
         assert "Traceback" not in machine.said
