@@ -48,6 +48,13 @@ _HOMES = {
 warnings.filterwarnings("ignore", "No ccache found|When training, we now always track global mean")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext resumer`."""
+    from resumer.script.notebook import Magic
+
+    shell.register_magic_function(Magic(shell).resume, "cell", "resume")
+
+
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from types import TracebackType
 from typing import Any
 
@@ -79,7 +80,7 @@ class Supervisor:
     @contextmanager
     def _entered(self) -> Iterator[None]:
         engine = self._engine
-        with self._watch.watching(), engine.running():
+        with self._watch.watching(), engine.running(), self._refusing_fit():
             try:
                 yield
             except Exception as error:
@@ -95,6 +96,27 @@ class Supervisor:
                     f"the loop was left in the middle of step {self.global_step + 1}, so the last checkpoint is "
                     "unchanged; to have it saved, break after sv.step() or call sv.request_stop()"
                 )
+
+    @contextmanager
+    def _refusing_fit(self) -> Iterator[None]:
+        """`Model.fit` in place of a loop would train to its end, and nothing would be counted or saved."""
+        fit, engine = paddle.Model.fit, self._engine
+
+        @wraps(fit)
+        def unless_in_place_of_a_loop(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            models = engine.live.layers.models.values()
+            if engine.phase is Phase.RESTORED and any(model.network is own for own in models):
+                raise ConfigError(
+                    "Model.fit has a loop of its own, which a Supervisor cannot follow.\n"
+                    "Remove the Supervisor, and start the script as it was with:  resumer run SCRIPT.py"
+                )
+            return fit(model, *arguments, **keywords)
+
+        paddle.Model.fit = unless_in_place_of_a_loop
+        try:
+            yield
+        finally:
+            paddle.Model.fit = fit
 
     def _cross_boundary(self) -> None:
         """Go on to the next step, or to the end of the run."""

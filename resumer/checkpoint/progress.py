@@ -72,4 +72,5 @@ class Progress:
     edited_at: tuple[int, ...] = ()
     milestones: tuple[int, ...] = ()  # saved for a `keep_every` in epochs or time
     passed_over: tuple[PassedOver, ...] = ()
+    phase_ends: tuple[int, ...] = ()  # at which a script's training loops have finished, one after another
     reshaped: bool = False  # the model has tensors now that the code did not build so

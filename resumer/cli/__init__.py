@@ -14,7 +14,21 @@ import resumer
 from resumer.errors import ConfigWarning, ResumerError
 from resumer.wording import IN_ANY_LOCALE
 
-_COMMANDS = ("train", "new", "status", "stop", "rewind", "check", "verify", "inspect", "diff", "plot", "eval", "export")
+_COMMANDS = (
+    "train",
+    "run",
+    "new",
+    "status",
+    "stop",
+    "rewind",
+    "check",
+    "verify",
+    "inspect",
+    "diff",
+    "plot",
+    "eval",
+    "export",
+)
 
 
 @contextmanager

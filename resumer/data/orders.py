@@ -57,9 +57,7 @@ class SampledOrder:
         if not self._keeps_order:
             return None
         order = (
-            _packed(self._kept[1], self._loader.recipe.sampler_batches)
-            if self._kept and self.has_drawn(epoch)
-            else None
+            packed(self._kept[1], self._loader.recipe.sampler_batches) if self._kept and self.has_drawn(epoch) else None
         )
         own = deepcopy(self._sampler.state_dict()) if self._has_state and order else None
         return {"epochs_drawn": self._epochs_drawn, "order": order, "own": own}
@@ -75,7 +73,7 @@ class SampledOrder:
             put_back()
         self._epochs_drawn = saved["epochs_drawn"]
         if saved["order"]:
-            self._kept = epoch, _unpacked(saved["order"], recipe.sampler_batches, recipe.batch_size, is_resized)
+            self._kept = epoch, unpacked(saved["order"], recipe.sampler_batches, recipe.batch_size, is_resized)
             if self._has_state:
                 set_state(self._sampler, deepcopy(saved["own"]))
 
@@ -151,7 +149,7 @@ class SampledOrder:
         return buffer.getvalue()
 
 
-def _packed(order: list[Any], has_batches: bool) -> dict[str, Any] | None:
+def packed(order: list[Any], has_batches: bool) -> dict[str, Any] | None:
     """None for indices that are no plain data."""
     indices: Any = [index for batch in order for index in batch] if has_batches else order
     if all(issubclass(kind, int | np.integer) for kind in set(map(type, indices))):
@@ -161,7 +159,7 @@ def _packed(order: list[Any], has_batches: bool) -> dict[str, Any] | None:
     return {"indices": indices, "sizes": np.array(list(map(len, order)), np.int32) if has_batches else None}
 
 
-def _unpacked(saved: Mapping[str, Any], has_batches: bool, batch_size: int, is_resized: bool) -> list[Any]:
+def unpacked(saved: Mapping[str, Any], has_batches: bool, batch_size: int, is_resized: bool) -> list[Any]:
     indices = saved["indices"].tolist() if isinstance(saved["indices"], np.ndarray) else saved["indices"]
     if not has_batches:
         return indices

@@ -19,6 +19,7 @@ class RankMessage(NamedTuple):
     samples: int  # behind the metrics
     validation: dict[str, float]  # what the user's own loop logged; the chief's counts
     batches: fingerprints.Fingerprints  # taken since the last boundary
+    can_save: bool = True
 
 
 def agree(ranks: Ranks, own: RankMessage) -> RankMessage:
@@ -29,4 +30,5 @@ def agree(ranks: Ranks, own: RankMessage) -> RankMessage:
         means.add(message.metrics, message.samples)
         stop = outranking(stop, message.stop)
     finish, save = any(message.finish for message in messages), any(message.save for message in messages)
-    return messages[0]._replace(stop=stop, finish=finish, save=save, metrics=means.values())
+    can_save = all(message.can_save for message in messages)
+    return messages[0]._replace(stop=stop, can_save=can_save, finish=finish, save=save, metrics=means.values())

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from enum import Enum, auto
@@ -12,6 +12,7 @@ from typing import Any, Literal
 from resumer.checkpoint import fit
 from resumer.checkpoint.progress import Progress, Score, Scores
 from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.config.edits import Edit
 from resumer.config.intervals import Cadence, Interval, Moment
 from resumer.config.schema import Config
 from resumer.data import seeding
@@ -47,7 +48,7 @@ from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
 from resumer.state.frozen import FrozenWeights
 from resumer.state.live import LiveObjects
-from resumer.state.part import Parts
+from resumer.state.part import Part, Parts, Remark
 from resumer.wording import listing
 
 Status = Literal["ready", "running", "finished", "stopped", "failed"]
@@ -79,7 +80,8 @@ def run_folder(config: Config) -> RunFolder:
 class Engine:
     """One start of a run. Making it touches nothing on disk; `running()` locks the folder and restores.
 
-    `seconds_spent` count towards the time limit, as they do towards a queue's.
+    `seconds_spent` count towards the time limit, as they do towards a queue's. `trained` stands in for the parts of
+    `live`, for a front end that finds its models only as it goes. `folder` is the config's, as it was found earlier.
     """
 
     def __init__(
@@ -92,9 +94,11 @@ class Engine:
         observers: Sequence[Observer] = (),
         rebuild: Rebuild | None = None,
         seconds_spent: float = 0.0,
+        trained: Part | None = None,
+        folder: RunFolder | None = None,
     ) -> None:
         self.config, self.live, self._tasks, self._observers = config, live, tasks, observers
-        self.folder, self.ranks, train = run_folder(config), group.join(), config.train
+        self.folder, self.ranks, train = folder or run_folder(config), group.join(), config.train
         folder, ranks = self.folder, self.ranks
         if live.program and (train.amp or train.ema or train.clip_grad_norm or ranks.size > 1):
             raise ConfigError(
@@ -114,7 +118,7 @@ class Engine:
         self.step = Step(config, live, ranks, self.feeds, self.schedules, self.guard)
         frozen = FrozenWeights(live.layers, ranks.rank, ranks.exchange)
         self._parts = Parts(
-            live.parts(ranks.is_chief),
+            Parts(live.objects, trained) if trained else live.parts(ranks.is_chief),
             frozen,
             self.average,
             self.step.parts,
@@ -128,8 +132,9 @@ class Engine:
         self._structure = Structure(live, console.warn, is_rebuilt=rebuild is not None)
         self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console, self.stops)
         self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
+        self.after_save: list[Callable[[], None]] = [Doubts(live, console).tell]
         self._saver = Saver(
-            config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare, Doubts(live, console).tell
+            config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare, self.after_save
         )
 
         scores = Scores(config.validate.monitor, config.validate.mode)
@@ -272,6 +277,10 @@ class Engine:
             self.average.reset()
         return restored
 
+    def report(self, said: Sequence[Edit | Remark]) -> None:
+        """What turns out after the restore."""
+        self._report(Restored.of(self._progress, said))
+
     def _report(self, restored: Restored) -> None:
         """Show the changes everywhere, and keep the checkpoint from which an edit can be undone."""
         step = self._progress.step
@@ -310,7 +319,7 @@ class Engine:
         """A stream of batches at the saved position of its name. The unnamed one counts the epochs."""
         feed, said = self.feeds.bind(name, recipe, stand_in)
         if self.status != "ready":
-            self._report(Restored.of(self._progress, said))
+            self.report(said)
             self._follow_streams(name)
         return feed
 
@@ -339,8 +348,11 @@ class Engine:
 
     # The boundary
 
-    def boundary(self) -> Next:
-        """Call it between steps, and again after doing what it says. All ranks get the same answer."""
+    def boundary(self, can_save: bool = True) -> Next:
+        """Call it between steps, and again after doing what it says. All ranks get the same answer.
+
+        Where any rank cannot save, a save or a stop that is due waits for a later boundary.
+        """
         if self.status != "running":
             return Next.END
         if self.phase is Phase.RESTORED:
@@ -351,21 +363,25 @@ class Engine:
         if self._has_tasks():
             return Next.PENDING
         self._check_between_steps()
-        self._agree()
+        self._agree(can_save)
         if self.guard.rollback_due:
             self._roll_back()
             return self.boundary()
         if self._has_tasks():  # the ranks may only now have heard that this step is the last
             return Next.PENDING
-        if self.is_at_end or self._agreed.stop:
+        if self._agreed.can_save and (self.is_at_end or self._agreed.stop):
             self._conclude()
             return Next.END
         every = self.config.checkpoint.every
         due = self._is_milestone() | (every != "auto" and self.is_due("checkpoint", every))
         if self._progress.finished:  # an edit has made the run longer
             self._update(finished=False)
-        self._saver.at_boundary(self._progress, due)
+        self._saver.at_boundary(self._progress, due, self._agreed.can_save)
         return Next.STEP
+
+    def begin_training(self) -> None:
+        """For a front end that has no use for `Next.RESTORED`."""
+        self._complete_start()
 
     def _complete_start(self) -> None:
         self.phase = Phase.STARTED
@@ -394,12 +410,14 @@ class Engine:
             self._update(reshaped=bool(self.live.reshaped()))
             self._saver.requested = True  # or a rollback would find no checkpoint that fits
 
-    def _agree(self) -> None:
+    def _agree(self, can_save: bool = True) -> None:
         """Settle what holds for all ranks, with one message."""
         stop, save, step = self.stop_reason(), self._saver.is_wanted(), self._unlogged
         metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
         taken, self._taken = self._taken, {}
-        agreed = RankMessage(stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored, taken)
+        agreed = RankMessage(
+            stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored, taken, can_save
+        )
         if self.ranks.size > 1:
             agreed = agree(self.ranks, agreed)
             self._log_step(agreed.metrics)
@@ -427,11 +445,13 @@ class Engine:
     def _conclude(self) -> None:
         self.console.hide_bar()
         self._save_last(finished=self.is_at_end and not self._progress.owed)
-        progress = self._progress
-        self.status = "finished" if progress.finished else "stopped"
+        self._close("finished" if self._progress.finished else "stopped")
+
+    def _close(self, status: Status) -> None:
+        progress, self.status = self._progress, status
         self.stops.deferring = False
         self.feeds.close()
-        if progress.finished:
+        if status == "finished":
             patience = self.config.validate.patience
             self.console.say(messages.finished(self.folder.shown, progress, patience, self.had_finished))
             self.live.end_training()
@@ -469,10 +489,13 @@ class Engine:
         self.phase = Phase.IN_STEP
         self.step.begin(self._progress.step + 1)
 
-    def end_step(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Count the step, and note the tasks that are due. Gives its metrics with those of the update."""
+    def end_step(self, metrics: dict[str, Any], rates: Mapping[str, float] | None = None) -> dict[str, Any]:
+        """Count the step, and note the tasks that are due. Gives its metrics with those of the update.
+
+        `rates` are given for an update that is the user's own business altogether: it is not guarded either.
+        """
         self.phase, before, main = Phase.STEPPED, self._progress, self.feeds.main
-        self._unlogged = outcome = self.step.end(metrics)
+        self._unlogged = outcome = self.step.end(metrics, rates)
         if self.average and not self.guard.passed:
             self.average.update()
         step, epoch = before.step + 1, main.position.epoch if main else before.epoch
@@ -572,6 +595,17 @@ class Engine:
         self._wants_to_finish = True
         if self.ranks.size == 1:
             self._update(ended_for_good=True)
+
+    def end_phase(self, earlier: Sequence[int]) -> None:
+        """A script's training loop has finished, as others did at those steps. For now, so has the run."""
+        self._agree()
+        self._update(phase_ends=(*earlier, self._progress.step))
+        self._save_last(finished=True)
+
+    def complete(self) -> None:
+        """The script has ended, with all of its training saved."""
+        self.had_finished = not self.logbook.since_start.steps
+        self._close("finished")
 
     def save(self) -> None:
         """Save now if the step is complete, or else at its boundary, where other ranks hear of it too."""

@@ -88,9 +88,13 @@ class Mirroring:
             ) from None
 
     def _best_steps(self, chosen: StoredCheckpoint) -> list[int]:
-        """These come along, so that `evaluate`, `export` and `rewind` find "best" on a new machine."""
+        """These come along, so that `evaluate`, `export` and `rewind` find "best" on a new machine.
+
+        So do the ends of a script's earlier loops.
+        """
         ranking = chosen.manifest.progress.scores.ranking
-        return [score.step for score in ranking[: max(self._settings.keep_best, 1)]]
+        best = [score.step for score in ranking[: max(self._settings.keep_best, 1)]]
+        return [*best, *(step for step in chosen.manifest.progress.phase_ends if step != chosen.step)]
 
     def start_uploads(self, generation: int) -> None:
         """On every rank, once a start or a rollback has made the run folder what it is to be."""

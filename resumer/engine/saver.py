@@ -48,7 +48,7 @@ class Saver:
         journal: Journal,
         curves: Curves,
         before_save: Callable[[], None],
-        after_save: Callable[[], None],
+        after_save: Sequence[Callable[[], None]],
     ) -> None:
         self._before_save, self._after_save = before_save, after_save
         self._settings, self._parts, self._writer = flat_settings(config), parts, writer
@@ -123,9 +123,8 @@ class Saver:
             self._writer.keep_copy(progress.step)
         self._writer.write(draft, files, self._curves.open_files(), last)
         self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
-        self._after_save()
-        if self._pace:
-            self._pace.save_began(began, held=time.perf_counter() - began)
+        for call in self._after_save:
+            call()
 
     def save_early(self, progress: Progress) -> None:
         """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""
@@ -135,7 +134,10 @@ class Saver:
     def _is_outdated(self, progress: Progress) -> bool:
         return self._saved != progress or (self._was_early and not self._writer.has_taken(self._files()))
 
-    def at_boundary(self, progress: Progress, due: bool) -> None:
+    def at_boundary(self, progress: Progress, due: bool, can_save: bool) -> None:
+        if not can_save:
+            self.requested |= due and self._is_outdated(progress)
+            return
         requested, self.requested = self.requested, False
         if requested or ((due or self._was_early) and self._is_outdated(progress)):
             self._save(progress)

@@ -27,6 +27,10 @@ class ChildStatus:
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}
 
+    @staticmethod
+    def is_in_environment() -> bool:
+        return _VARIABLE in os.environ
+
     @classmethod
     def take_from_environment(cls) -> "ChildStatus | None":
         """None unless a launcher started this very process: what it starts in turn does not inherit the status."""

@@ -37,7 +37,12 @@ class Console:
         self._log: Appender | None = None
         self._unlogged: list[bytes] = []
         self._bar: Any = None
-        self.has_bar = speaks and sys.stdout is not None and sys.stdout.isatty()
+        self._is_terminal = speaks and sys.stdout is not None and sys.stdout.isatty()
+        self.shows_progress = True  # not beside a script, which shows its own
+
+    @property
+    def has_bar(self) -> bool:
+        return self._is_terminal and self.shows_progress
 
     def open_log(self, path: Path) -> None:
         self._log = Appender(path)

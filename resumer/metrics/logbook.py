@@ -71,7 +71,9 @@ class Logbook(Part):
         self._curves.row("train", place.step, row, self._since_row.rates())
         if place.seconds >= self._next_line:
             self._next_line = place.seconds + _LINE_EVERY
-            tell = self._console.note if self._console.has_bar else self._console.say
+            tell = (
+                self._console.say if self._console.shows_progress and not self._console.has_bar else self._console.note
+            )
             tell("  ".join(filter(None, (str(place), metrics_text(row), self._pace_text(place)))))
         self._window, self._since_row = Means(), Pace()
 

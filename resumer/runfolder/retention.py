@@ -59,6 +59,7 @@ def reasons_to_keep(
         "among the best": ranked[1 : rules.keep_best],
         f"every {every}": milestones,
         "settings edited here": progress.edited_at,
+        "a training loop ended here": progress.phase_ends[: -1 if progress.finished else None],
         "finite": finite,
     }
     reasons: dict[int, list[str]] = {step: [] for step in sorted(steps)}

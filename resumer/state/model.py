@@ -24,9 +24,11 @@ class Weights(Part):
     config are. So a checkpoint notes how each was built, and one that is now built differently counts as edited.
     """
 
-    def __init__(self, layers: Layers, tracked: Sequence[str], is_chief: bool, were_trained: bool) -> None:
+    def __init__(self, layers: Layers, tracked: Sequence[str], is_chief: bool, were_trained: bool | None) -> None:
+        """`were_trained` is None where nothing is known of how the layers were built."""
         self._layers, self._tracked, self._is_chief, self._were_trained = layers, tracked, is_chief, were_trained
-        buffers = {name: [list(tensor.shape), memory.checksum([tensor])] for name, tensor in layers.loose().items()}
+        loose = {} if were_trained is None else layers.loose()
+        buffers = {name: [list(tensor.shape), memory.checksum([tensor])] for name, tensor in loose.items()}
         weights = buffers and "all:" + memory.checksum(layers.tensors().values())
         self._as_built: dict[str, Any] = {"buffers": buffers, "weights": weights}
 

@@ -12,10 +12,11 @@ from resumer.state.part import Captured, Fresh, Part, Remark, Saved
 from resumer.state.tracker import Tracker
 from resumer.state.walk import atoms
 from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
-from resumer.state.walk.baseline import DATA, Baseline, Change, Node, Root, Step, shown
+from resumer.state.walk.baseline import COPIED_BYTES, DATA, ORDINARY, Baseline, Change, Node, Root, Step, shown
 from resumer.state.walk.changes import family
 from resumer.state.walk.kinds import OPAQUE, POSITIONED, Record
 from resumer.state.walk.reading import Reader
+from resumer.state.walk.scope import Scope
 from resumer.state.walk.writing import Writer
 from resumer.wording import listing
 
@@ -50,9 +51,10 @@ class Objects(Part):
 
     def begin(self, warn: Callable[[str], None], may_roll_back: bool = False) -> None:
         """Note how everything is built. Call it before any restore."""
-        self._warn, self._may_roll_back, self._followed = warn, may_roll_back, self._managed()
+        self._warn, self._followed = warn, self._managed()
+        self._copied_bytes = ORDINARY.bytes if may_roll_back else COPIED_BYTES
         roots = {**self._followed, "state": Root(self.state), **self.roots}
-        self.tracker = Tracker(roots, {}, self._run, warn, may_roll_back)
+        self.tracker = Tracker(roots, Scope, self._run, warn, self._copied_bytes)
 
     @property
     def _baseline(self) -> Baseline:
@@ -71,7 +73,7 @@ class Objects(Part):
             if key not in own or node.kind is not POSITIONED
         }
         fresh = {name: root for name, root in roots.items() if id(root.value) not in known}
-        self._others.append(Tracker(fresh, known, (self._run, *roots), self._warn, self._may_roll_back))
+        self._others.append(Tracker(fresh, partial(Scope, known), (self._run, *roots), self._warn, self._copied_bytes))
         return self._others[-1]
 
     # Saving

@@ -8,7 +8,7 @@ from weakref import finalize, ref
 from resumer.config.edits import Edit
 from resumer.state.part import Remark
 from resumer.state.walk import atoms, changes
-from resumer.state.walk.baseline import COPIED_BYTES, ORDINARY, Baseline, Change, Root, Step, apply
+from resumer.state.walk.baseline import ORDINARY, Baseline, Change, Root, Step, apply
 from resumer.state.walk.changes import Loss, Records, family
 from resumer.state.walk.kinds import Kind
 from resumer.state.walk.reading import Reader
@@ -53,15 +53,15 @@ class Tracker:
     def __init__(
         self,
         roots: Mapping[str, Root],
-        special: Mapping[int, Kind],
+        scope: Callable[[], Scope],
         run: object,
         warn: Callable[[str], None],
-        copies_all: bool = False,
+        copied_bytes: int,
     ) -> None:
         self._run, self._warn, self._told = run, warn, set[str]()
         earlier = [left for root in roots.values() for left in _EARLIER.pop((run, id(root.value)), ())]
         while True:
-            self.baseline = Baseline(roots, Scope(special), ORDINARY.bytes if copies_all else COPIED_BYTES)
+            self.baseline = Baseline(roots, scope(), copied_bytes)
             reached = [left for left in earlier if id(left.holder()) in self.baseline.nodes]
             if not reached:
                 break
@@ -81,6 +81,8 @@ class Tracker:
             apply(left.kind, holder, left.step, left.before)
 
     def leave(self) -> None:
+        if self._run is None:
+            return
         roots = [node for node in self.baseline.roots.values() if type(node.value).__weakrefoffset__]
         for root in roots:
             _EARLIER.pop((self._run, id(root.value)), None)

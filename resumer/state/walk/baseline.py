@@ -183,7 +183,9 @@ class Baseline:
                 if id(item) not in self.nodes and item is not ELSEWHERE:
                     queue.append(self._node(item, limits, node, step))
                     count += 1
-        sizes = [(node.kind.size(node.value), node) for node in seen if node.kind.has_content]
+        for node in seen:
+            node.kind = self.scope.kind(node.value)  # a scope may have learnt whose it is meanwhile
+        sizes = [(node.kind.size(node.value), node) for node in seen if node.kind.has_content and limits.bytes]
         for own_size, node in sorted(sizes, key=operator.itemgetter(0)):
             node.layout = node.kind.layout(node.value)
             if size + own_size > limits.bytes:

@@ -31,10 +31,11 @@ class Loss:
     name: str
     problem: str
     kind: Kind | None = None  # of the value
+    place: str = ""  # that was set, of which `name` may be a part
 
     @classmethod
     def of_size(cls, name: str, limits: Limits) -> "Loss":
-        return cls(name, f"passes the limit of {limits.bytes >> 20} MiB")
+        return cls(name, f"passes the limit of {limits.bytes >> 20} MiB", None, name)
 
 
 class Recorder:
@@ -64,7 +65,9 @@ class Recorder:
                 self.losses.append(Loss.of_size(name, node.limits))
             except UnsavableError as error:
                 if not node.is_late:  # whatever makes the layer again, makes its functions too
-                    self.losses.append(Loss(name + error.where, str(error), self._baseline.scope.kind(change.value)))
+                    self.losses.append(
+                        Loss(name + error.where, str(error), self._baseline.scope.kind(change.value), name)
+                    )
             else:
                 spent[node.limits] += writer.spent
                 while name in records:
@@ -103,7 +106,7 @@ class Outcome:
 
 
 def restore(baseline: Baseline, reader: Reader, records: Records, except_for: Container[str] = ()) -> Outcome:
-    """Members first and content last, as an optimizer's slots need its parameters."""
+    """Content comes last, as an optimizer's slots need its parameters; but a generator is replayed before all else."""
     outcome, changes = Outcome(), []
     for name, record in records.items():
         try:
@@ -114,13 +117,14 @@ def restore(baseline: Baseline, reader: Reader, records: Records, except_for: Co
         if change is None or name in except_for:
             continue
         now = outlines.start_of(baseline, change)
-        then = record.get("start", now)
-        if then[0] not in (now[0], outlines.NOTHING):
+        then = record.get("start") or now
+        is_gone = now[0] == outlines.NOTHING and isinstance(change.step, Step) and change.step.how == "."
+        if then[0] not in (now[0], outlines.NOTHING) and not is_gone:
             outcome.edits.append(Edit(name, then[0], now[0]))
         else:
-            outcome.overruled += [name] if then[0] != outlines.NOTHING and then != now else []
+            outcome.overruled += [name] if outlines.NOTHING not in (then[0], now[0]) and then != now else []
             changes.append(change)
-    for change in sorted(changes, key=lambda change: change.step == "content"):
+    for change in sorted(changes, key=lambda change: (change.step == "content") - 2 * change.node.kind.is_replayed):
         if apply(change.node.kind, change.node.value, change.step, change.value):
             outcome.restored.append(change)
         else:
@@ -137,7 +141,12 @@ def _read(baseline: Baseline, reader: Reader, record: Mapping[str, Any]) -> Chan
     elif step == "items":
         value = reader.items(tree, node.items if node else None)
     else:
-        value = reader.value(tree) if "value" in record else ABSENT
+        present = (
+            node.kind.attributes(node.value).get(step.key, ABSENT)
+            if node and step.how == "." and reader.adopts
+            else ABSENT
+        )
+        value = reader.value(tree, present) if "value" in record else ABSENT
     if node is None or (isinstance(step, Step) and step.how == "[" and node.items is None):
         return None
     return Change(node, step, value)

@@ -34,6 +34,7 @@ class Kind:
     is_ordered = True
     is_fixed = False  # its items cannot change, so they are its form
     has_content = False
+    is_replayed = False  # taking its content back runs its code, which must find things as they were built
     is_bulk = False  # its content is one array or tensor
 
     def attributes(self, value: Any) -> dict[str, Any]:
@@ -54,6 +55,9 @@ class Kind:
     def put(self, value: Any, content: Any) -> bool:
         """False if the content does not fit."""
         return False
+
+    def check_savable(self, value: Any) -> None:
+        """Raises UnsavableError if its content is only a sign of change."""
 
     def size(self, value: Any) -> int:
         """Bytes of content, where that is bulk."""
@@ -377,6 +381,9 @@ class Watched(Kind):
     """An object of which one can tell that it has changed, but that cannot be saved. Its content is only a sign."""
 
     has_content = True
+
+    def check_savable(self, value: Any) -> None:
+        raise UnsavableError(f"is a {type(value).__name__}")
 
 
 class Running(Watched):

@@ -11,7 +11,7 @@ import paddle
 
 from resumer.checkpoint.values import Tag
 from resumer.state.walk import atoms, columns
-from resumer.state.walk.atoms import UnreadableError, UnsavableError
+from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
 from resumer.state.walk.baseline import Baseline, Node, Step, shown
 from resumer.state.walk.kinds import Kind
 from resumer.state.walk.scope import OBJECT_ARRAY, for_rebuilding, kind_of_class
@@ -19,10 +19,15 @@ from resumer.state.walk.writing import MAPPINGS, SEQUENCES
 
 
 class Reader:
-    """`homes` are the paths, by number, of objects that are filled in place, where the baseline has one that fits."""
+    """`homes` are the paths, by number, of objects that are filled in place, where the baseline has one that fits.
 
-    def __init__(self, baseline: Baseline, homes: Mapping[int, list[Any]] | None = None) -> None:
-        self._baseline, self._homes = baseline, homes or {}
+    A reader that `adopts` is for objects that the code has just made again. It fills those, and they keep the members
+    that could not be written.
+    """
+
+    def __init__(self, baseline: Baseline, homes: Mapping[int, list[Any]] | None = None, adopts: bool = False) -> None:
+        self._baseline, self._homes, self.adopts = baseline, homes or {}, adopts
+        self._adopted: set[int] = set()
         self._objects: dict[int, Any] = {}
         self._classes: dict[str, type] = {}
         self._next = 0
@@ -49,7 +54,7 @@ class Reader:
         if name not in self._classes:
             self._classes[name] = atoms.find_class(name)
         cls: Any = self._classes[name]
-        return cls, for_rebuilding(kind_of_class(cls), cls)
+        return cls, self._baseline.scope.for_new(cls)
 
     def step(self, tree: list[Any]) -> Step:
         return Step(tree[0], self.value(tree[1]))
@@ -62,28 +67,36 @@ class Reader:
             return node
         raise UnreadableError(f"it refers to {shown(path)}, which the program no longer has")
 
-    def _home(self, like: Any) -> Any:
+    def _home(self, like: Any, present: Any) -> Any:
+        is_free = id(present) not in self._baseline.nodes and id(present) not in self._adopted
+        if self.adopts and is_free and type(present) is type(like):
+            self._adopted.add(id(present))
+            return present
         node = self._baseline.find(self.path(self._homes[self._next])) if self._next in self._homes else None
         return node.value if node and type(node.value) is type(like) else None
 
-    def value(self, tree: Any) -> Any:
+    def value(self, tree: Any, present: Any = ABSENT) -> Any:
+        """`present` is in its place now."""
         cls = type(tree)
         if cls is Tag:
-            return self._tagged(tree)
+            return self._tagged(tree, present)
         if cls in (tuple, frozenset):
-            return cls(map(self.value, tree))
+            return cls(self._each(list(tree), list(present) if type(present) is tuple else []))
         if cls is np.ndarray or cls is paddle.Tensor:
-            home = self._home(tree)
-            return self.number(home if home is not None and self._baseline.scope.kind(home).put(home, tree) else tree)
+            home = self._home(tree, present if cls is paddle.Tensor or getattr(present, "base", 0) is None else ABSENT)
+            return self.number(home if home is not None and kind_of_class(cls).put(home, tree) else tree)  # type: ignore[arg-type]
         if cls not in (*SEQUENCES, *MAPPINGS):
             return tree
-        kind, home = kind_of_class(cls), self._home(tree)  # type: ignore[arg-type]
+        kind, home = kind_of_class(cls), self._home(tree, present)  # type: ignore[arg-type]
         is_alike = home is not None and (cls not in (deque, defaultdict) or kind.form(home) == kind.form(tree))
         made = self.number(home if is_alike else kind.blank(cls, kind.form(tree)))
-        kind.fill(made, list(map(self.value, kind.items(tree) or [])))
+        kind.fill(made, self._each(kind.items(tree) or [], kind.items(made) or []))
         return made
 
-    def _tagged(self, tag: Tag) -> Any:
+    def _each(self, trees: list[Any], present: list[Any]) -> list[Any]:
+        return list(map(self.value, trees, present) if len(present) == len(trees) else map(self.value, trees))
+
+    def _tagged(self, tag: Tag, present: Any) -> Any:
         first, *rest = tag.parts
         readers: dict[str, Callable[[], Any]] = {
             "atom": lambda: atoms.from_spelling(tag),
@@ -97,8 +110,9 @@ class Reader:
             "form of": lambda: (node := self._node(first)).kind.form(node.value),
             "view": lambda: self.number(self._view(self._node(first).value, *rest)),
             "fixed": lambda: self._fixed(first, *rest),
-            "object": lambda: self._object(first, *rest),
-            "graph": lambda: self._graph(first, *rest),
+            "object": lambda: self._object(present, first, *rest),
+            "graph": lambda: self._graph(lambda: self.value(first, present), *rest),
+            "kept": lambda: _kept(present),
         }
         return readers[tag.name]()
 
@@ -115,31 +129,32 @@ class Reader:
             raise UnreadableError(f"{cls.__name__} has other fields now")
         return self._filled(kind.blank(cls, members), kind, attributes, None, None)
 
-    def _object(self, name: str, form: Any, *body: Any) -> Any:
+    def _object(self, present: Any, name: str, form: Any, *body: Any) -> Any:
         cls, kind = self.class_and_kind(name)
         form = self.value(form)
         kind = OBJECT_ARRAY if cls is np.ndarray and form[0].hasobject else kind
         made = kind.blank(cls, form)
-        home = self._home(made)
-        is_alike = home is not None and not kind.is_bulk and kind.form(home) == form
+        home = self._home(made, present)
+        is_alike = home is not None and (kind.layout(home), type(kind.form(home))) == (kind.layout(made), type(form))
         made = self.number(home if is_alike else made)
         return self._filled(made, kind, *body) if body else made
 
-    def _graph(self, tree: Any, bodies: list[list[Any]], read: Callable[[Any], Any] | None = None) -> Any:
-        made = (read or self.value)(tree)
+    def _graph(self, read: Callable[[], Any], bodies: list[list[Any]]) -> Any:
+        made = read()
         for number, *body in bodies:
             value = self.numbered(number)
             self._filled(value, for_rebuilding(self._baseline.scope.kind(value), type(value)), *body)
         return made
 
     def _filled(self, made: Any, kind: Kind, attributes: Mapping[str, Any], items: Any, content: Any) -> Any:
+        present = kind.attributes(made) if self.adopts else {}
         for name, tree in attributes.items():
-            kind.assign(made, name, self.value(tree))
-        if kind.has_content:
-            content = self.content(content, kind.is_bulk)
+            kind.assign(made, name, self.value(tree, present.get(name, ABSENT)))
+        is_given = content is not None  # not for a weight or an optimizer that another part fills
+        content = self.content(content, kind.is_bulk) if is_given else None
         if items is not None:
-            kind.fill(made, self.items(items))
-        if kind.has_content:
+            kind.fill(made, self._each(items, kind.items(made) or []) if type(items) is list else self.items(items))
+        if is_given:
             kind.put(made, content)
         return made
 
@@ -155,13 +170,19 @@ class Reader:
         if type(tree) is not Tag:
             return list(map(self.value, tree))
         if tree.name == "graph":
-            return self._graph(*tree.parts, read=lambda inner: self.items(inner, before))  # type: ignore[misc]
+            return self._graph(lambda: self.items(tree.parts[0], before), tree.parts[1])
         if tree.name == "columns":
             return columns.read(self, tree.parts[0])
         places, new = tree.parts[0], iter(self.items(tree.parts[1]))
         if before is None or places.max(initial=-1) >= len(before):
             raise UnreadableError("it is built with fewer items now")
         return [next(new) if place < 0 else before[place] for place in places.tolist()]
+
+
+def _kept(present: Any) -> Any:
+    if present is ABSENT:
+        raise UnreadableError("the code has not made it again")
+    return present
 
 
 def _method(owner: Any, name: str) -> MethodType:

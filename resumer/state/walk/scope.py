@@ -40,7 +40,7 @@ _BY_BASE: list[tuple[Any, Kind]] = [
     (random.SystemRandom, OPAQUE),
     (kinds.GENERATORS, kinds.RandomGenerator()),
     (kinds.COUNTABLE, kinds.Countable()),
-    (Tag, RECORD),
+    ((Tag, paddle.static.InputSpec), RECORD),
     (Layer, paddle_kinds.FreeLayer()),
     (Optimizer, paddle_kinds.FreeOptimizer()),
     ((LRScheduler, paddle.io.Sampler), RECORD),  # a scheduler's state_dict loses part of its state
@@ -144,6 +144,9 @@ class Scope:
 
     def _of_closed(self, value: Any) -> Kind:
         return OPAQUE
+
+    def for_new(self, cls: type) -> Kind:
+        return for_rebuilding(kind_of_class(cls), cls)  # type: ignore[arg-type]
 
 
 class WideScope(Scope):

@@ -19,7 +19,7 @@ from resumer.checkpoint.values import Tag
 from resumer.state.walk import atoms, columns
 from resumer.state.walk.atoms import ABSENT, UnsavableError
 from resumer.state.walk.baseline import WIDEST, Baseline, Node, Step
-from resumer.state.walk.kinds import FACTORIES, TOOL, Kind, Watched
+from resumer.state.walk.kinds import FACTORIES, TOOL, Kind
 from resumer.state.walk.scope import ARRAY, PLACEHOLDER, TENSOR, for_rebuilding
 
 SEQUENCES, MAPPINGS = (list, deque, set), (dict, OrderedDict, Counter, defaultdict)
@@ -35,8 +35,11 @@ class TooLargeError(UnsavableError):
 
 
 class Writer:
-    def __init__(self, baseline: Baseline) -> None:
-        self.baseline = baseline
+    """With `copies`, a tree holds no live memory. `keeps_the_rest` is for a reader that adopts: see there."""
+
+    def __init__(self, baseline: Baseline, copies: bool = False, keeps_the_rest: bool = False) -> None:
+        self.baseline, self._copies, self._keeps_the_rest = baseline, copies, keeps_the_rest
+        self.has_met_a_graph = False
         self.numbers: dict[int, int] = {}
         self.homes: list[list[Any]] = []  # [number, path] for objects of the baseline that were written in full
         self.has_tags = False
@@ -118,6 +121,8 @@ class Writer:
             return self.tag("placeholder", self.value(value.dtype))
         self.spend(OBJECT_BYTES)
         kind = for_rebuilding(kind, cls)
+        if self._keeps_the_rest and not _can_be_made(value, kind):
+            return self.tag("kept", None)
         with self.deeper() as depth:
             if depth > _DEEPEST_FIXED:
                 raise UnsavableError("is nested too deeply")
@@ -230,8 +235,7 @@ class Writer:
         return type(item) is type(former) and self.baseline.scope.kind(item) is TOOL
 
     def content(self, value: Any, kind: Kind) -> Any:
-        if isinstance(kind, Watched):
-            raise UnsavableError(f"is a {type(value).__name__}")
+        kind.check_savable(value)
         if not kind.is_bulk:
             was_in_full, self._is_in_full, homes = self._is_in_full, True, len(self.homes)
             try:
@@ -241,7 +245,8 @@ class Writer:
                 del self.homes[homes:]  # the object takes its content back itself
         self.spend(kind.size(value))
         self._tensors += 1
-        content = kind.content(value)
+        self.has_met_a_graph |= kind is TENSOR and not value.stop_gradient and not value.is_leaf
+        content = kind.copy(value) if self._copies else kind.content(value)
         if kind is TENSOR or _has_a_format(content):
             return content
         return self.tag("bytes", self.value(content.dtype), content.shape, np.frombuffer(content.tobytes(), np.uint8))
@@ -267,6 +272,14 @@ class Writer:
     def _key(self, key: Any) -> Any:
         owner = self._owner(key)
         return self.value(key) if owner is None else self.tag(f"{type(key).__name__} of", self.value(owner))
+
+
+def _can_be_made(value: Any, kind: Kind) -> bool:
+    try:
+        kind.form(value)
+    except UnsavableError:
+        return False
+    return True
 
 
 def _has_a_format(array: np.ndarray) -> bool:

@@ -1,0 +1,115 @@
+"""Takes a script that has started anew to where its checkpoint was."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from resumer.config.edits import Edit
+from resumer.errors import CheckpointError
+from resumer.script import saving, settings
+from resumer.script.level import Level
+from resumer.script.notes import Notes
+from resumer.script.saving import ScriptPart
+from resumer.state.part import Fresh, Remark, Saved
+from resumer.state.walk.reading import Reader
+
+Said = Sequence[Edit | Remark]
+
+
+class CatchUp:
+    """`open_step` gives the checkpoint at which an earlier nest ended, or None if that is lost."""
+
+    def __init__(
+        self,
+        part: ScriptPart,
+        notes: Notes,
+        folder: str,
+        open_step: Callable[[int], Saved | None],
+        report: Callable[[Said], None],
+    ) -> None:
+        assert part.saved
+        self._part, self._notes, self._folder, self._open_step, self._report = part, notes, folder, open_step, report
+        self._last = self.saved = part.saved  # the second is that of the nest at hand
+        script = self._last.values["script"]
+        self._phases = {(phase["site"], phase["entry"]): phase for phase in script["phases"]}
+        self._training_loops = set(script["levels"][-1]["memory"]["known"])
+        self._is_edited = False
+        self._told: set[str] = set()
+
+    @property
+    def _levels(self) -> list[dict[str, Any]]:
+        return self.saved.values["script"]["levels"]
+
+    @property
+    def is_in_last_nest(self) -> bool:
+        return self.saved is self._last
+
+    def is_innermost(self, level: Level) -> bool:
+        return level.plan is self._levels[-1]
+
+    def refusal(self, problem: str) -> CheckpointError:
+        nest = [f"  line {each['line']}: {each['site'].rstrip('*')}" for each in self._last.values["script"]["levels"]]
+        return saving.refusal(self._folder, problem, ["It was saved in these loops:", *nest])
+
+    def check_training(self, level: Level) -> None:
+        """One that trained before the checkpoint may have to run again. Another has no place in this run."""
+        if level.site.name not in self._training_loops:
+            raise self.refusal(f"the script now trains in another loop, at {level.site.place}")
+
+    def plan_for(self, level: Level) -> dict[str, Any] | None:
+        parent, identity = level.parent, (level.site.name, level.entry)
+        if parent is None:
+            phase = self._phases.get(identity)
+            self.saved = (self._open_step(phase["step"]) if phase else None) or self._last
+            self._part.phases += [phase] if phase else []
+        elif not parent.plan or parent.count != parent.plan["count"]:
+            return None
+        plan = self._levels[len(level.chain) - 1]
+        return plan if (plan["site"], plan["entry"]) == identity else None
+
+    def _tell(self, said: Said) -> None:
+        new = [each for each in said if (each.key if isinstance(each, Edit) else each.text) not in self._told]
+        self._told |= {each.key if isinstance(each, Edit) else each.text for each in new}
+        self._report(new)
+
+    def enter(self, level: Level) -> None:
+        """The opening lines have run again, but with the latest weights. Put right what they made of those."""
+        parent, plan = level.parent, level.plan
+        if parent and parent.since_top and plan:
+            self._notes.add_frames(level)
+            records, reader = plan["at_entry"], Reader(parent.since_top.baseline, adopts=True)
+            follow_the_edit = [
+                name for name, record in records.items() if self._is_edited and not isinstance(record["at"], str)
+            ]
+            parent.since_top.restore(
+                {name: record | {"start": None} for name, record in records.items()}, reader, follow_the_edit
+            )
+
+    def compare_settings(self, now: dict[str, Any]) -> None:
+        said = settings.differences(self.saved.values["script"]["settings"], now)
+        self._is_edited = any(isinstance(each, Edit) or "source" in each.text for each in said)
+        if self.is_in_last_nest:
+            self._tell(said)
+
+    def iterable(self, level: Level, given: Iterable[Any]) -> Iterable[Any]:
+        """A script that resumes by itself begins its range later, and would then skip twice."""
+        start = level.plan["range_start"] if level.plan else None
+        if type(given) is range and start is not None and given.start != start and level.parent is None:
+            self._tell([Remark(f"{level.site.place}: the range begins at {start} as before, not at {given.start}")])
+            return range(start, given.stop, given.step)
+        return given
+
+    def restore(self, level: Level) -> None:
+        """At the top of the saved iteration."""
+        assert level.tracker and level.plan
+        said = level.tracker.restore(level.plan["at_top"])
+        tensors = self._part.tensors(level)
+        if not self.is_innermost(level):
+            tensors.restore_weights(self.saved)
+        elif differences := tensors.check(self.saved):
+            raise saving.misfit(self._folder, level.site.place, differences)
+        else:
+            said += tensors.restore(self.saved, Fresh())
+            outermost = level.chain[0].tracker
+            assert outermost
+            settings.rerun_schedulers(outermost.baseline, self.saved.values["script"]["settings"], self._part.settings)
+        self._tell([each for each in said if isinstance(each, Edit) or each.is_warning or "the edit wins" in each.text])

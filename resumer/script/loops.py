@@ -1,0 +1,68 @@
+"""What rewritten code calls. It needs no Paddle, and until Paddle is loaded every loop runs as it was written."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from itertools import repeat
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from resumer.script.rewriting import Rewritten
+
+if TYPE_CHECKING:
+    from resumer.script.nest import Nest
+
+
+class Loops:
+    def __init__(self) -> None:
+        self.found = Rewritten()
+        self.idle = self.found.idle
+        self.nest: Nest = None  # type: ignore[assignment]
+        self._thread: int | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.stand_aside)
+
+    def report_to(self, nest: Nest) -> None:
+        """For the loops of this thread alone."""
+        self.nest, self._thread = nest, get_ident()
+
+    def stand_aside(self) -> None:
+        self._thread = None
+
+    def is_aside(self) -> bool:
+        return self._thread != get_ident() or self.nest.is_busy
+
+    def enter(self, index: int) -> AbstractContextManager[None]:
+        return self.nest.entered(index, sys._getframe(1))
+
+    def over(self, iterable: Iterable[Any], must_break: Callable[[], Any] | None = None) -> Iterable[Any]:
+        return self.nest.over(iterable, must_break)
+
+    def forever(self) -> Iterable[None]:
+        return repeat(None)
+
+    def leave(self, index: int, exit_: int) -> None:
+        if not self.is_aside():  # else this is the plain copy of an inner loop, on another thread's errand
+            self.nest.leave(self.found.sites[index], exit_)
+
+    def left_by(self, exit_: int) -> bool:
+        return self.nest.latest_exit == exit_
+
+    def counted(self, value: Any) -> Any:
+        return value if self.is_aside() else self.nest.replays.counted(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """joblib pickles a script's functions with the globals that they name."""
+        return _idle_loops, (len(self.idle),)
+
+
+def _idle_loops(count: int) -> Loops:
+    loops = Loops()
+    loops.idle += [True] * count
+    return loops
+
+
+LOOPS = Loops()

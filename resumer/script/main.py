@@ -1,0 +1,37 @@
+"""Runs a script as `__main__`, and ends as Python would."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from resumer.errors import ResumerError
+from resumer.script import modules
+
+
+def run(script: str, is_module: bool, arguments: Sequence[str], around: AbstractContextManager[Any]) -> int:
+    """Gives the exit code. A `sys.exit` of the script's passes through."""
+    try:
+        with around:
+            exec(*modules.as_main(script, is_module, arguments))
+    except ResumerError:
+        raise
+    except Exception as error:
+        shown = traceback.TracebackException.from_exception(error)
+        _without_ours(shown)
+        sys.stdout.flush()
+        print("".join(shown.format()), end="", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _without_ours(shown: traceback.TracebackException) -> None:
+    """The frames that only pass a call on. The last one stays, in case the fault is there."""
+    folder, last = __file__.removesuffix("main.py"), shown.stack[-1:]
+    is_of_the_script = isinstance(shown.exc_type, type) and issubclass(shown.exc_type, SyntaxError)
+    shown.stack[:] = [frame for frame in shown.stack[:-1] if not frame.filename.startswith(folder)] + last
+    if is_of_the_script and all(
+        not modules.is_users(frame.filename) or frame.filename.startswith(folder) for frame in shown.stack
+    ):
+        shown.stack.clear()

@@ -1,0 +1,126 @@
+"""Loads the user's modules with their loops rewritten, and tells when a library has been imported."""
+
+import ast
+import importlib.util
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from resumer.script.loops import LOOPS
+from resumer.script.rewriting import NAME, Rewriter
+
+_INSTALLED = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages())
+)
+
+
+def compiled(source: str | bytes, file: str, module: str, only: set[str] | None = None, flags: int = 0) -> CodeType:
+    """The result is never cached on disk, where plain Python would find it."""
+    tree = Rewriter(LOOPS.found, module, file, only).visit(ast.parse(source, file))
+    try:
+        return compile(ast.fix_missing_locations(tree), file, "exec", flags, dont_inherit=True)
+    except SyntaxError:  # the user's own mistake, or loops that are nested too deeply to take a `with` each
+        return compile(source, file, "exec", flags, dont_inherit=True)
+
+
+def is_rewritten(namespace: dict[str, Any]) -> bool:
+    return NAME in namespace
+
+
+def own_modules() -> dict[str, dict[str, Any]]:
+    """The variables of each of the user's modules, by its name."""
+    spaces = {name: vars(module) for name, module in list(sys.modules.items()) if type(module) is ModuleType}
+    return {name: space for name, space in spaces.items() if NAME in space and not name.startswith("paddle.")}
+
+
+def is_users(file: str) -> bool:
+    path = os.path.realpath(file)
+    return not path.startswith(_INSTALLED) and not {"site-packages", "dist-packages"} & {*Path(path).parts}
+
+
+class _Rewriting(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)[NAME] = LOOPS
+        exec(compiled(self.get_data(self.path), self.path, self.name), vars(module))
+
+
+class Finder(MetaPathFinder):
+    """Rewrites every module that is not installed, and those of the `included` packages."""
+
+    def __init__(self, included: Sequence[str], after_import: dict[str, Callable[[], None]]) -> None:
+        self._included, self._after_import = tuple(f"{package}." for package in included), after_import
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is None or type(spec.loader) is not SourceFileLoader:
+            return spec
+        if name in self._after_import:
+            self._tell_afterwards(spec.loader)
+        elif self.rewrites(name, spec.loader.path):
+            spec.loader = _Rewriting(name, spec.loader.path)
+        return spec
+
+    def rewrites(self, name: str, file: str) -> bool:
+        is_ours = name.partition(".")[0] in ("resumer", "paddle", "numpy")
+        return not is_ours and (f"{name}.".startswith(self._included) or is_users(file))
+
+    def _tell_afterwards(self, loader: SourceFileLoader) -> None:
+        def exec_module(module: ModuleType) -> None:
+            SourceFileLoader.exec_module(loader, module)
+            self._after_import.pop(loader.name, lambda: None)()
+
+        loader.exec_module = exec_module  # type: ignore[method-assign]
+
+
+def as_main(script: str, is_module: bool, arguments: Sequence[str]) -> tuple[CodeType, dict[str, Any]]:
+    """Arrange `sys` as `python SCRIPT` or `python -m MODULE` would. Gives the code, and the variables to run it in."""
+    main = ModuleType("__main__")
+    if is_module:
+        sys.path[0] = os.getcwd()
+        main.__spec__ = spec = _spec_of(script)
+        main.__package__, file = spec.parent, str(spec.origin)
+    else:
+        sys.path[0], file = os.path.dirname(os.path.realpath(script)), os.path.abspath(script)
+    vars(main).update({"__file__": file, "__loader__": SourceFileLoader("__main__", file), NAME: LOOPS})
+    sys.argv[:], sys.modules["__main__"] = [file if is_module else script, *arguments], main
+    return compiled(Path(file).read_bytes(), file, "__main__"), vars(main)
+
+
+def _spec_of(module: str) -> ModuleSpec:
+    spec = importlib.util.find_spec(module)
+    if spec is None or not (spec.origin or spec.submodule_search_locations):
+        raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+    return _spec_of(f"{module}.__main__") if spec.submodule_search_locations is not None else spec
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes_in(constant)
+
+
+def rewrite_functions(functions: Sequence[FunctionType], only: set[str] | None = None) -> None:
+    """For those that exist already: Paddle's own, and those of a notebook's earlier cells."""
+    by_file: dict[str, list[CodeType]] = {}
+    for function in (function for function in functions if NAME not in function.__code__.co_names):
+        old = function.__code__
+        if old.co_filename not in by_file:
+            source, by_file[old.co_filename] = "".join(linecache.getlines(old.co_filename)), []
+            with suppress(SyntaxError):
+                by_file[old.co_filename] = list(_codes_in(compiled(source, old.co_filename, function.__module__, only)))
+        identity = old.co_name, old.co_firstlineno, old.co_freevars
+        for code in by_file[old.co_filename]:
+            if (code.co_name, code.co_firstlineno, code.co_freevars) == identity:
+                function.__globals__[NAME], function.__code__ = LOOPS, code

@@ -1,0 +1,289 @@
+"""The loops that are active, and what happens at their entries, tops and exits."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from types import FrameType
+from typing import Any
+
+from resumer.data import seeding
+from resumer.script import randomness, skipping
+from resumer.script.level import Level
+from resumer.script.loops import LOOPS
+from resumer.script.notes import Notes
+from resumer.script.randomness import OwnSeeds
+from resumer.script.replays import Replays
+from resumer.script.rewriting import EXHAUSTED, Site
+from resumer.script.run import Run, Stopped
+from resumer.script.updates import Updates
+
+SYSTEM_EXIT = "sys.exit"
+_ONE_BY_ONE = 64  # iterations, after which a loop that has not trained goes on in blocks, at the speed of C
+_LARGEST_BLOCK, _GIVE_UP_AFTER = 1024, 2**17
+_IDLE_AFTER = 1000  # entries without training
+
+
+class Nest:
+    def __init__(self, make_run: Callable[["Nest"], Run], own_seeds: OwnSeeds, seed: int) -> None:
+        self.level: Level | None = None  # the innermost
+        self.latest_exit: int | str | None = None
+        self.is_busy = False  # with loading a batch, or with resumer's own work
+        self._own_seeds, self._seed = own_seeds, seed
+        own_seeds.is_inside = lambda: None if self.is_busy else self.level is not None
+        self._known: frozenset[str] = frozenset()  # the loops that have trained
+        self._entries: Counter[str] = Counter()  # of outermost loops
+        self._untrained: Counter[Site] = Counter()
+        self._skipper: FrameType | None = None
+        self._is_seeded_next = False
+        self.updates = Updates(self._on_backward, self._on_update)
+        self.replays = Replays(self._new_key, self._skipping)
+        self.run = make_run(self)
+        self.notes: Notes = self.run.notes
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = was_busy
+
+    # What Paddle tells
+
+    def _on_backward(self) -> None:
+        level = None if LOOPS.is_aside() else self.level
+        while level:
+            if not level.has_backward:
+                if self.run.catch_up:
+                    self.run.catch_up.check_training(level)
+                self._known |= {level.site.name}
+                self.notes.has_trained(level)
+            level.has_backward = level.is_clean = True
+            level = level.parent
+
+    def _on_update(self) -> None:
+        level = None if LOOPS.is_aside() else self.level
+        if not level or not level.chain[0].has_backward:
+            self.run.update_is_outside()
+        elif not level.has_updated:
+            for each in level.chain:
+                each.has_updated = True
+            with self._busy():
+                self.run.training_has_begun(level)
+
+    # For the loader and the generators
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not LOOPS.is_aside():
+                self.run.show_life()
+                stack.enter_context(self._busy())
+            if not self._is_seeded_next:
+                stack.enter_context(randomness.aside())
+            yield
+
+    def wants_no_batch(self) -> bool:
+        return self._skipper is not None and skipping.only_hands_on(self._skipper, LOOPS.found.pass_through)
+
+    @contextmanager
+    def _skipping(self, iterator: Any) -> Iterator[None]:
+        before, self._skipper = self._skipper, sys._getframe(2) if skipping.keeps_nothing(iterator) else None
+        try:
+            yield
+        finally:
+            self._skipper = before
+
+    def _new_key(self) -> int | None:
+        level = self.level
+        may_train = level and any(each.site.looks_like_training or each.is_seeded for each in level.chain)
+        if not level or not may_train or not self.updates.has_optimizer:
+            return None
+        level.keys_given += 1
+        return seeding.derive(level.key, "generator", level.count, level.keys_given)
+
+    # Entering and leaving
+
+    @contextmanager
+    def entered(self, index: int, frame: FrameType) -> Iterator[None]:
+        level = self.level = self._new_level(LOOPS.found.sites[index], frame)
+        try:
+            with self._busy():
+                self._enter(level)
+            yield
+        except SystemExit as error:
+            if not isinstance(error, Stopped) and not error.code and not self.run.is_stopping:
+                self._end(level, SYSTEM_EXIT)
+            raise
+        finally:
+            self.level, self.latest_exit = level.parent, level.exit
+            if level.seeded_from is not None:
+                seeding.seed_for(level.key, "after")
+            elif not level.has_backward:
+                self._untrained[level.site] += 1
+                LOOPS.idle[index] = self._untrained[level.site] >= _IDLE_AFTER
+            if level.parent is None:
+                self.run.nest_is_left(level)
+
+    def _new_level(self, site: Site, frame: FrameType) -> Level:
+        entries = self.level.entries if self.level else self._entries
+        entries[site.name] += 1
+        salt = f"{self._seed} {self._own_seeds.salt()}"
+        return Level(
+            site, frame, self.level, entries[site.name] - 1, salt, salt, -1 if site.name in self._known else None
+        )
+
+    def _enter(self, level: Level) -> None:
+        if catch_up := self.run.at_entry(level):
+            level.plan = catch_up.plan_for(level)
+        if level.plan and catch_up:
+            level.salt = level.plan["salt"]
+            level.seeded_from, level.tracked_from = level.plan["seeded_from"], level.plan["tracked_from"]
+            catch_up.enter(level)
+        if not level.tracked_from:
+            self.notes.at_entry(level)
+        if level.is_seeded and level.seeded_from == -1:
+            level.seed("enter")
+
+    def leave(self, site: Site, exit_: int) -> None:
+        """A `return` leaves the loops inside of that one too."""
+        level = self.level
+        while level and level.site is not site:
+            level = level.parent
+        if level:
+            self._end(level, exit_)
+
+    def _end(self, level: Level, exit_: int | str) -> None:
+        level.exit = exit_
+        if level.plan and self.run.catch_up:
+            raise self.run.catch_up.refusal(f"the loop at {level.site.place} now ends before the saved place")
+        if level.has_backward:
+            with self._busy():
+                self._close_step(level)
+                if level.parent is None and level.has_updated:
+                    self._remember(level)
+                    self.run.end_phase(level)
+
+    # Iterating
+
+    def over(self, iterable: Iterable[Any], must_break: Callable[[], Any] | None) -> Iterable[Any]:
+        level = self.level
+        assert level
+        if level.plan and self.run.catch_up:
+            iterable = self.run.catch_up.iterable(level, iterable)
+        level.range_start, level.must_break = iterable.start if type(iterable) is range else None, must_break
+        return chain.from_iterable(self._blocks(level, iter(iterable)))
+
+    def _blocks(self, level: Level, source: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """Each item in a block of its own, so that the top of each iteration is here."""
+        is_plain, ended = None, list[bool]()
+        while not ended:
+            if level.plan and level.count >= level.tracked_from and not self._catch_up(level, source):
+                return
+            if level.count >= _ONE_BY_ONE and not level.has_backward and level.seeded_from is None:
+                if level.count == _ONE_BY_ONE:
+                    source = chain(source, iter(lambda: ended.append(True), None))
+                is_hopeless = level.count >= _GIVE_UP_AFTER and not level.site.looks_like_training
+                size = min(level.count // 8, _LARGEST_BLOCK)
+                level.entries, level.at_top, level.since_top = Counter(), None, None
+                yield source if is_hopeless else islice(source, size)
+                level.count += size
+                continue
+            self._at_top(level)
+            if is_seeded := level.is_seeded:
+                is_plain = skipping.draws_nothing(source) if is_plain is None else is_plain
+                self._is_seeded_next = is_plain
+                if not is_plain:
+                    level.seed("next")
+            try:
+                item = next(source)
+            except StopIteration:
+                break
+            finally:
+                self._is_seeded_next = False
+            if is_seeded:
+                level.seed("body")
+            yield (item,)
+            level.count += 1
+        self._end(level, EXHAUSTED)
+
+    def _remember(self, level: Level) -> None:
+        level.memory = {"known": self._known, "seeds": dict(self._own_seeds.inside)}
+
+    def _at_top(self, level: Level) -> None:
+        if level.entries or level.keys_given:
+            level.entries, level.keys_given = Counter(), 0
+        if level.has_backward and level.seeded_from is None:
+            level.seeded_from = level.count
+        if not level.tracker and level.seeded_from is None:
+            return
+        self.is_busy = True
+        try:
+            self._remember(level)
+            if level.has_backward:
+                self._close_step(level)
+            is_clean, level.is_clean = level.is_clean, False
+            if level.has_backward and level.has_updated and not self.run.catch_up:
+                if is_clean and not level.tracker and not level.parent:  # its entry was missed
+                    level.tracker, level.tracked_from = self.notes.tracker(level), level.count
+                self.run.boundary(level, is_clean)
+            elif level.plan and self.run.catch_up and level.count > level.plan["count"]:
+                raise self.run.catch_up.refusal(f"the loop at {level.site.place} no longer enters the saved inner loop")
+            self.notes.at_top(level)
+        finally:
+            self.is_busy = False
+
+    def _close_step(self, level: Level) -> None:
+        if (step := self.updates.take_step()) and not self.run.catch_up:
+            self.run.count(step, level)
+
+    # Catching up
+
+    def _catch_up(self, level: Level, source: Iterator[Any]) -> bool:
+        """At each top of a loop that a resume leads through. False if the loop had finished, and is to be left."""
+        plan, catch_up = level.plan, self.run.catch_up
+        if not plan or not catch_up or level.count > plan["count"]:
+            return True
+        with self._busy():
+            level.tracker = level.tracker or self.notes.tracker(level)
+            if level.parent is None:
+                catch_up.compare_settings(self.run.note_settings(level))
+        exit_, is_last = plan["exit"], catch_up.is_in_last_nest
+        goes_on = is_last and (exit_ in (None, EXHAUSTED) or exit_ in level.site.redone_exits)
+        may_go_on = is_last and exit_ == level.site.lifted_exit and exit_ is not None
+        if goes_on or may_go_on:
+            self._skip(level, source, plan["count"] + (not goes_on))
+        with self._busy():
+            catch_up.restore(level)
+            self._known, self._own_seeds.inside = frozenset(plan["memory"]["known"]), dict(plan["memory"]["seeds"])
+            level.has_backward = True
+            self.notes.has_trained(level)
+            if not catch_up.is_innermost(level):
+                return True
+            for each in level.chain:
+                each.plan = None
+            if is_last:
+                self.run.arrive(level)
+        if goes_on or (may_go_on and level.must_break and not level.must_break()):
+            for each in level.chain:
+                each.has_updated, each.is_clean = exit_ is None, each is not level
+            return True
+        if (exit_ := exit_ or EXHAUSTED) == SYSTEM_EXIT:
+            raise SystemExit
+        level.exit = exit_
+        return False
+
+    def _skip(self, level: Level, source: Iterator[Any], count: int) -> None:
+        is_plain = skipping.draws_nothing(source)
+        with self._skipping(source):
+            while level.count < count:
+                if level.is_seeded and not is_plain:
+                    level.seed("next")
+                if next(source, self) is self:
+                    self.run.ran_short(level, count)
+                    level.count = count - 1
+                level.count += 1
+                if not level.count % 1024:
+                    self.run.show_life()

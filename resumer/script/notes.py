@@ -1,0 +1,155 @@
+"""Notes how the variables stand at the entries and tops of loops, which a resume needs to find its way back in.
+
+Whether a loop trains shows only once it does. So a note may be taken on a guess, and all notes share a budget of time.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from resumer.script import variables
+from resumer.script.level import Level
+from resumer.state.tracker import Tracker
+from resumer.state.walk.baseline import COPIED_BYTES, Change
+from resumer.state.walk.changes import Loss, Records
+from resumer.state.walk.kinds import TOOL, Kind
+from resumer.state.walk.writing import Writer
+
+_FREE_SECONDS, _SHARE = 0.25, 0.02
+_GUESSES = 2  # for each loop and caller
+_SMALL_COPIES = 4096  # bytes, which tell an edit of a short array
+
+
+class Budget:
+    def __init__(self, free_seconds: float) -> None:
+        self._began, self._left = time.monotonic(), free_seconds
+
+    @property
+    def has_room(self) -> bool:
+        return self._left + _SHARE * (time.monotonic() - self._began) > 0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self._left -= time.thread_time() - began
+
+
+class Notes:
+    """`run` is given in a notebook, whose objects may come back to the same run."""
+
+    def __init__(self, generators: Kind, warn: Callable[[str], None], run: object | None) -> None:
+        self._generators, self._warn, self._run = generators, warn, run
+        self._known, self._likely, self._unlikely = Budget(_FREE_SECONDS), Budget(10.0), Budget(_FREE_SECONDS)
+        self._guesses: Counter[Any] = Counter()
+        self._trained: set[Any] = set()
+        self._parents: set[str] = set()  # of loops in which the run can be saved
+        self._told: set[str] = set()
+        self.why_not: dict[str, str] = {}  # by the name of a loop in which the run cannot be saved
+
+    @staticmethod
+    def _caller(level: Level) -> Any:
+        """One loop may train when it is called from here, and validate when it is called from there."""
+        back = level.frame.f_back
+        return level.site, *((back.f_code, back.f_lasti) if back else ())
+
+    def has_trained(self, level: Level) -> None:
+        """At its first backward pass."""
+        self._trained.add(self._caller(level))
+        if level.parent and level.site.name not in self.why_not:
+            self._parents.add(level.parent.site.name)
+
+    def tracker(self, level: Level) -> Tracker:
+        is_kept = self._run is not None and level.parent is None
+        return Tracker(
+            variables.roots_of(level.frame),
+            lambda: variables.ScriptScope(self._generators),
+            self._run if is_kept else None,
+            self._warn,
+            COPIED_BYTES if is_kept else _SMALL_COPIES,
+        )
+
+    def _budget_for(self, level: Level) -> Budget | None:
+        if (caller := self._caller(level)) in self._trained or level.plan:
+            return self._known
+        self._guesses[caller] += 1
+        if self._guesses[caller] > _GUESSES or not paddle.is_grad_enabled():
+            return None
+        return self._likely if level.site.looks_like_training else self._unlikely
+
+    def at_entry(self, level: Level) -> None:
+        parent, budget = level.parent, self._budget_for(level)
+        if parent and not parent.since_top:
+            return
+        if not budget or not (budget.has_room or level.plan or (budget is self._known and not parent)):
+            return
+        with budget.spending():
+            if parent and parent.since_top:
+                level.at_entry = self._opening_lines(level, parent.since_top)
+                if level.at_entry is None:
+                    self.why_not[level.site.name] = "a forward pass with gradients comes before it"
+                    return
+            level.tracker = self.tracker(level)
+        self.why_not.pop(level.site.name, None)
+
+    def add_frames(self, level: Level) -> None:
+        """The functions that were called since the parent's top have variables that are new altogether."""
+        parent = level.parent
+        assert parent and parent.since_top
+        outer, baseline = variables.roots_of(parent.frame), parent.since_top.baseline
+        inner = {n: root for n, root in variables.roots_of(level.frame).items() if n not in outer and n[0] == "<"}
+        baseline.follow(parent.inner_roots, inner)
+        parent.inner_roots = inner
+
+    def _opening_lines(self, level: Level, since_top: Tracker) -> Records | None:
+        """None if a graph may be alive. What cannot be written is left out, as a resume runs these lines again."""
+        self.add_frames(level)
+        writer = Writer(since_top.baseline, copies=True, keeps_the_rest=True)
+        changes = [change for change in since_top.baseline.changes() if change.node.kind is not self._generators]
+        records = since_top.records(writer, changes)
+        return None if writer.has_met_a_graph else records
+
+    def at_top(self, level: Level) -> None:
+        """For the inner loops of the iteration that begins."""
+        level.at_top = level.since_top = None
+        level.inner_roots = {}
+        if level.tracker and level.count == level.tracked_from:
+            level.at_top, level.since_top = {}, level.tracker
+        elif level.tracker and (level.plan or (level.site.name in self._parents and self._known.has_room)):
+            with self._known.spending():
+                level.at_top = level.tracker.records(Writer(level.tracker.baseline, copies=True))
+                level.since_top = self.tracker(level)
+
+    def tell_of_losses(self, level: Level) -> None:
+        """After a save at this level. What opening lines set again, or the body sets first, is no loss."""
+        for each, inner in zip(level.chain, [*level.chain[1:], None], strict=True):
+            if each.tracker is None or (inner and not each.at_top):
+                continue
+            made_anew = {change.name for change in self._changes_since_top(each)} if inner else set()
+            dead = {name for below in level.chain[len(each.chain) - 1 :] for name in below.site.set_before_use}
+            losses = [loss for loss in each.tracker.losses if self._matters(loss, dead, made_anew)]
+            if new := [loss for loss in losses if loss.name not in self._told]:
+                self._told |= {loss.name for loss in new}
+                lines = [f"  {loss.name} {loss.problem}" for loss in new[:8]]
+                self._warn(
+                    "\n".join(
+                        [f"{each.site.place}: this loop changes what cannot be saved, so a resume may differ:", *lines]
+                    )
+                    + "\nIf training depends on it, make it anew in each epoch, or keep its state in plain values."
+                )
+
+    @staticmethod
+    def _changes_since_top(level: Level) -> list[Change]:
+        return (
+            list(level.since_top.baseline.changes())
+            if level.since_top and level.tracker and level.tracker.losses
+            else []
+        )
+
+    @staticmethod
+    def _matters(loss: Loss, dead: set[str], made_anew: set[str]) -> bool:
+        return loss.kind is not TOOL and loss.place not in dead and loss.place not in made_anew

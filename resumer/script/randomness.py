@@ -1,0 +1,68 @@
+"""The seeds that a script sets itself, and draws that must leave no trace in the global generators.
+
+It is imported before the script has imported NumPy.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from resumer.script.patching import Patches
+
+_OURS = "resumer.data.seeding"
+
+
+class OwnSeeds:
+    """Seeding by position would hide them, so they are mixed in, and the script's `--seed` still matters."""
+
+    def __init__(self) -> None:
+        self.outside: dict[str, str] = {}
+        self.inside: dict[str, str] = {}  # set in a watched loop. A resume may skip that code, so these are saved
+        self.is_inside: Callable[[], bool | None] = lambda: False  # None while a batch loads
+
+    def salt(self) -> str:
+        return repr(sorted((self.outside | self.inside).items()))
+
+    def listen_to(self, patches: Patches, owner: Any, library: str) -> None:
+        seed = owner.seed
+
+        @wraps(seed)
+        def noting(*arguments: Any, **keywords: Any) -> Any:
+            if sys._getframe(1).f_globals.get("__name__") != _OURS and (is_inside := self.is_inside()) is not None:
+                (self.inside if is_inside else self.outside)[library] = repr([*arguments, *keywords.values()])
+            return seed(*arguments, **keywords)
+
+        patches.set(owner, "seed", noting)
+
+
+def seed_new_generators(patches: Patches) -> None:
+    """`default_rng()` would take its seed from the system, and so differ at every start."""
+    import numpy as np
+
+    make = np.random.default_rng
+
+    @wraps(make)
+    def default_rng(seed: Any = None) -> Any:
+        return make(np.random.randint(2**31, size=4) if seed is None else seed)
+
+    patches.set(np.random, "default_rng", default_rng)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Whatever is seeded or drawn in here, the global generators go on afterwards as if it had not been."""
+    import numpy as np
+    import paddle
+
+    devices = dict.fromkeys(("cpu", paddle.get_device()))
+    before = random.getstate(), np.random.get_state(), [paddle.get_rng_state(device) for device in devices]
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        for device, state in zip(devices, before[2], strict=True):
+            paddle.set_rng_state(state, device)

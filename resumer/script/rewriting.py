@@ -1,0 +1,265 @@
+"""Rewrites a module's loops, as pytest does its asserts. Line numbers stay as they are.
+
+    for x in items:          if __resumer__.idle[7] or __resumer__.is_aside():
+        body                     (the loop as it was)
+    else:                    else:
+        rest                     with __resumer__.enter(7):
+                                     for x in __resumer__.over(items):
+                                         body
+                                 if __resumer__.left_by(0):
+                                     rest
+
+A `while` becomes a `for` without end that tests first. Each `break` and `return` says which one it is, so that a
+finished loop can be left the same way without being run.
+"""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+NAME = "__resumer__"
+EXHAUSTED = 0
+_LEFT_ALONE = {"forward", "__getitem__", "__init__"}
+_COMPILED = re.compile(r"jit|to_static|vectorize")
+_TRAINS = re.compile(r"backward|minimize|step|train|fit|learn|optimi|epoch|^run|^_run", re.IGNORECASE)
+_HARMLESS_FUNCTIONS = set("abs all any bool chr dict enumerate float format int isinstance len list max min ord print range round set sorted str sum tuple zip".split())  # fmt: skip  # noqa: E501, SIM905
+_HARMLESS_METHODS = set("append endswith extend format get items join keys lower replace split startswith strip values write".split())  # fmt: skip  # noqa: E501, SIM905
+_PASS_ITEMS_ON = {"enumerate", "zip", "islice", "tqdm"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_LOOPS = (ast.For, ast.While, ast.AsyncFor)
+
+
+@dataclass(eq=False)
+class Site:
+    """A loop in the source. Its name holds no line number, so that it outlives an edit."""
+
+    name: str
+    file: str
+    line: int
+    looks_like_training: bool
+    set_before_use: frozenset[str]  # variables whose value from the iteration before does not matter
+    redone_exits: set[int] = field(default_factory=set)  # a `break` that opens the body: nothing of it has run
+    lifted_exit: int | None = None  # a `break` that closes the body, under a condition that can be asked again
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass
+class Rewritten:
+    """What has been found in all modules so far."""
+
+    sites: list[Site] = field(default_factory=list)
+    idle: list[bool] = field(default_factory=list)  # by site
+    pass_through: set[tuple[str, int]] = field(default_factory=set)  # functions that hand items on without a look
+
+
+def _within(nodes: list[Any], stop_at: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
+    """In the order of the source."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, stop_at):
+            yield from _within(list(ast.iter_child_nodes(node)), stop_at)
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _is_harmless(call: ast.Call) -> bool:
+    return _called(call) in (_HARMLESS_FUNCTIONS if isinstance(call.func, ast.Name) else _HARMLESS_METHODS)
+
+
+def _runtime(method: str, *arguments: Any) -> ast.Call:
+    values = [value if isinstance(value, ast.expr) else ast.Constant(value) for value in arguments]
+    return ast.Call(ast.Attribute(ast.Name(NAME, ast.Load()), method, ast.Load()), values, [])
+
+
+def _placed(node: Any, at: ast.AST) -> Any:
+    """New nodes get the first line of the loop."""
+    for each in ast.walk(node):
+        if "lineno" in each._attributes and not hasattr(each, "lineno"):
+            each.lineno = each.end_lineno = at.lineno  # type: ignore[attr-defined]
+            each.col_offset = each.end_col_offset = at.col_offset  # type: ignore[attr-defined]
+    return node
+
+
+def _set_before_use(loop: ast.For | ast.While) -> frozenset[str]:
+    first_use: dict[str, bool] = {}
+
+    def note(node: Any, is_certain: bool) -> None:
+        if isinstance(node, ast.Name):
+            first_use.setdefault(node.id, is_certain and not isinstance(node.ctx, ast.Load))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            first_use.setdefault(node.name, is_certain)
+        elif isinstance(node, ast.AugAssign):
+            note(node.target, False), note(node.value, is_certain)  # type: ignore[func-returns-value]
+        else:
+            children = list(ast.iter_child_nodes(node))
+            for child in reversed(children) if isinstance(node, ast.Assign) else children:
+                note(child, is_certain and not isinstance(node, ast.If | ast.ExceptHandler))
+
+    for node in [loop.target if isinstance(loop, ast.For) else loop.test, *loop.body]:
+        note(node, True)
+    return frozenset(name for name, is_set in first_use.items() if is_set)
+
+
+def _hands_items_on(function: ast.FunctionDef) -> bool:
+    """Such as `while True: yield from loader`, or a `__next__` that returns `next(self.batches)`."""
+    nodes = list(_within(function.body))
+    given = [node.value for node in nodes if isinstance(node, ast.Yield | ast.Return) and node.value]
+    loops = [node for node in nodes if isinstance(node, ast.For)]
+    sources = [loop.iter for loop in loops] + [node.value for node in nodes if isinstance(node, ast.YieldFrom)]
+    taken = [node for node in nodes if isinstance(node, ast.Call) and _called(node) == "next"]
+    targets = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+    reads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    is_only_given = all(node in given for node in [*taken, *(node for node in reads if node.id in targets)])
+    are_plain = all(not isinstance(node, ast.Call) or not node.args or _called(node) == "range" for node in sources)
+    return bool(sources or taken) and is_only_given and are_plain and all(isinstance(n.target, ast.Name) for n in loops)
+
+
+def _counting(iterable: ast.expr) -> ast.expr:
+    """A generator in a variable may be kept from loop to loop, so what is taken from it is counted."""
+    if isinstance(iterable, ast.Name | ast.Attribute | ast.Subscript):
+        return _placed(_runtime("counted", iterable), iterable)
+    if isinstance(iterable, ast.Call) and _called(iterable) in _PASS_ITEMS_ON:
+        iterable.args = list(map(_counting, iterable.args))
+    return iterable
+
+
+class _WithoutDeclarations(ast.NodeTransformer):
+    """A second `global x` after a use of `x` would be an error."""
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return ast.copy_location(ast.Pass(), node)
+        return node if isinstance(node, _SCOPES) else self.generic_visit(node)
+
+
+class _NumberedExits(ast.NodeTransformer):
+    def __init__(self, index: int) -> None:
+        self._index, self._inner_loops = index, 0
+        self.exits: list[ast.stmt] = []
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Return) or (isinstance(node, ast.Break) and not self._inner_loops):
+            self.exits.append(node)
+            return [_placed(ast.Expr(_runtime("leave", self._index, len(self.exits))), node), node]
+        if isinstance(node, _LOOPS):
+            self._inner_loops += 1
+            node.body = self.each(node.body)
+            self._inner_loops -= 1
+            node.orelse = self.each(node.orelse)
+            return node
+        return node if isinstance(node, _SCOPES) else self.generic_visit(node)
+
+    def each(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return self.generic_visit(ast.Module(statements, [])).body  # type: ignore[attr-defined]
+
+
+def _guarded_break(statement: ast.stmt) -> ast.Break | None:
+    """The `break` of an `if` that does nothing else but print, and whose condition calls nothing."""
+    if not isinstance(statement, ast.If) or statement.orelse or not isinstance(statement.body[-1], ast.Break):
+        return None
+    nodes = list(_within([statement]))
+    has_effects = any(isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr) for node in nodes)
+    return (
+        None
+        if has_effects or not all(_is_harmless(n) for n in nodes if isinstance(n, ast.Call))
+        else statement.body[-1]
+    )
+
+
+class Rewriter(ast.NodeTransformer):
+    """`only` has the qualified names of the functions to rewrite, if not all are to be."""
+
+    def __init__(self, found: Rewritten, module: str, file: str, only: set[str] | None = None) -> None:
+        self._found, self._module, self._file, self._only = found, module, file, only
+        self._path: list[str] = []
+        self._is_open = only is None
+        self._namesakes: Counter[str] = Counter()
+
+    def _visit_scope(self, node: Any, is_open: bool) -> Any:
+        self._path.append(node.name)
+        was_open, self._is_open = self._is_open, is_open and (self._only is None or ".".join(self._path) in self._only)
+        self.generic_visit(node)
+        self._is_open = was_open
+        self._path.pop()
+        return node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
+        return self._visit_scope(node, is_open=False)
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        if any(_COMPILED.search(ast.unparse(decorator)) for decorator in node.decorator_list):
+            return node
+        if _hands_items_on(node):
+            self._found.pass_through.add((self._file, min(n.lineno for n in [node, *node.decorator_list])))  # type: ignore[attr-defined]
+        is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in _within(node.body))
+        return self._visit_scope(node, is_open=not is_generator and node.name not in _LEFT_ALONE)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        if self._is_open and isinstance(node.func, ast.Name) and node.func.id == "next" and node.args:
+            node.args[0] = _counting(node.args[0]) if not isinstance(node.args[0], ast.Call) else node.args[0]
+        return node
+
+    def visit_For(self, node: ast.For | ast.While) -> Any:
+        calls = [each for each in _within(node.body) if isinstance(each, ast.Call) and not _is_harmless(each)]
+        if not self._is_open or not calls or any(isinstance(each, ast.Await) for each in _within([node])):
+            return self.generic_visit(node)
+        plain, index = deepcopy(node), len(self._found.sites)
+        site = self._site(node, any(_TRAINS.search(_called(call)) for call in calls))
+        watched = [_WithoutDeclarations().visit(each) for each in self._watched(node, site, index)]
+        is_idle = ast.Subscript(_runtime("idle").func, ast.Constant(index), ast.Load())
+        return _placed(ast.If(ast.BoolOp(ast.Or(), [is_idle, _runtime("is_aside")]), [plain], watched), node)
+
+    visit_While = visit_For
+
+    def _site(self, node: ast.For | ast.While, looks_like_training: bool) -> Site:
+        header = f"for {ast.unparse(node.target)}" if isinstance(node, ast.For) else "while"
+        name = f"{header} in {'.'.join([self._module, *self._path])}"
+        # Counted apart, so that a new loop that only prepares or prints does not rename the training loop.
+        self._namesakes[key := f"{name}/{looks_like_training}"] += 1
+        marks = ("" if self._namesakes[key] == 1 else f" #{self._namesakes[key]}", "" if looks_like_training else "*")
+        site = Site(name + "".join(marks), self._file, node.lineno, looks_like_training, _set_before_use(node))
+        self._found.sites.append(site)
+        self._found.idle.append(False)
+        return site
+
+    def _watched(self, node: ast.For | ast.While, site: Site, index: int) -> list[ast.stmt]:
+        opening, closing = _guarded_break(node.body[0]), _guarded_break(node.body[-1])
+        asks_again: list[ast.expr] = []
+        if closing:
+            asks_again = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), deepcopy(node.body[-1].test))]  # type: ignore[attr-defined]
+        numbering = _NumberedExits(index)
+        body = numbering.each(node.body)
+        site.redone_exits = {number for number, each in enumerate(numbering.exits, 1) if each is opening}
+        site.lifted_exit = next((number for number, each in enumerate(numbering.exits, 1) if each is closing), None)
+        returns = [(n, deepcopy(each)) for n, each in enumerate(numbering.exits, 1) if isinstance(each, ast.Return)]
+        body = self.generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
+        if isinstance(node, ast.For):
+            loop = ast.For(node.target, _runtime("over", _counting(node.iter), *asks_again), body, [])
+        else:
+            leaving: list[ast.stmt] = [ast.Expr(_runtime("leave", index, EXHAUSTED)), ast.Break()]
+            test = _placed(ast.If(ast.UnaryOp(ast.Not(), self.visit(node.test)), leaving, []), node.test)
+            loop = ast.For(
+                ast.Name(f"{NAME}turn__", ast.Store()),
+                _runtime("over", _runtime("forever"), *asks_again),
+                [test, *body],
+                [],
+            )
+        rest = self.generic_visit(ast.Module(node.orelse, [])).body  # type: ignore[attr-defined]
+        afterwards: list[Any] = [(number, [statement]) for number, statement in returns] + ([(EXHAUSTED, rest)] if rest else [])
+        return [
+            ast.With([ast.withitem(_runtime("enter", index))], [loop]),
+            *(ast.If(_runtime("left_by", number), statements, []) for number, statements in afterwards),
+        ]

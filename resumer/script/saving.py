@@ -1,0 +1,119 @@
+"""The part for a script: where its loops are, what they have changed, and its models and optimizers by name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from resumer.checkpoint import fit
+from resumer.checkpoint.fit import Difference
+from resumer.config.edits import Edit
+from resumer.errors import CheckpointError
+from resumer.script import variables
+from resumer.script.level import Level
+from resumer.script.updates import Updates
+from resumer.state import memory
+from resumer.state.layers import Layers
+from resumer.state.model import Gradients, Weights
+from resumer.state.optimizers import LiveOptimizer, Optimizers
+from resumer.state.part import Captured, Fresh, Part, Parts, Remark, Saved
+from resumer.state.program import LiveProgram
+from resumer.state.walk.kinds import Kind
+from resumer.wording import quoted
+
+
+class Tensors(Part):
+    """Of the models and optimizers that a frame can reach just now."""
+
+    def __init__(self, level: Level, generators: Kind, updates: Updates, is_chief: bool) -> None:
+        self.models, self.optimizers = variables.models_and_optimizers(level.frame, generators)
+        self.layers = layers = Layers({} if updates.program is not None else self.models, {})
+        if updates.program is not None:
+            self._parts = Parts(LiveProgram(updates.program, ()))
+            return
+        parameters = layers.parameters()
+        live = {name: LiveOptimizer(name, optimizer, parameters) for name, optimizer in self.optimizers.items()}
+        self._parts = Parts(Weights(layers, (), is_chief, None), Optimizers(live, (), is_chief), Gradients(layers))
+
+    def capture(self) -> Captured:
+        frozen = {f"{name}.frozen": p.stop_gradient for name, p in self.layers.parameters().items()}
+        modes = {f"{path.partition('/')[2]}training": layer.training for path, layer in self.layers.sublayers()}
+        flags = Captured({"knobs": {"layers": {"start": {}, "now": frozen | modes}}})  # for `export --trainable`
+        return self._parts.capture() | flags
+
+    def check(self, saved: Saved) -> list[Difference]:
+        """A model or an optimizer that has come or gone as a whole is no misfit: an edit may add a teacher."""
+        both = self.models.keys() & set(saved.values["script"]["models"]) or self.models.keys()
+        found = self._parts.check(saved)
+        return (
+            [d for d in found if "absent" not in (d.saved, d.now) or d.name.partition(".")[0] in both]
+            if both
+            else found
+        )
+
+    def restore(self, saved: Saved, fresh: Fresh) -> Sequence[Edit | Remark]:
+        return self._parts.restore(saved, fresh)
+
+    def restore_weights(self, saved: Saved) -> None:
+        """Those that fit, for code that runs before the rest is back."""
+        pairs = [(saved.tensors[name], t) for name, t in self.layers.tensors().items() if name in saved.tensors]
+        memory.fill(saved.checkpoint, [(at, t) for at, t in pairs if at.entry[:2] == memory.form_of(t)])
+
+
+def refusal(folder: str, problem: str, details: Sequence[str] = ()) -> CheckpointError:
+    lines = [f"{folder} cannot be resumed, and its checkpoints are unchanged: {problem}", *details]
+    lines += ["Go on:          undo the edit", f"Start over:     resumer rewind {quoted(folder)} --to 0"]
+    return CheckpointError("\n".join([*lines, "Start beside:   --run-dir <another folder>"]))
+
+
+def misfit(folder: str, place: str, differences: Sequence[Difference]) -> CheckpointError:
+    return refusal(folder, f"the models at {place} are not those that were saved", fit.table(differences))
+
+
+class ScriptPart(Part):
+    """Its restore only keeps the checkpoint at hand: the script has yet to build what it holds."""
+
+    def __init__(self, generators: Kind, updates: Updates) -> None:
+        self._generators, self._updates = generators, updates
+        self.is_chief = True
+        self.level: Level | None = None  # at whose top or exit the script stands
+        self.phases: list[dict[str, Any]] = []  # the nests that have finished before this one
+        self.settings: dict[str, Any] = {}
+        self.saved: Saved | None = None
+        self.latest: Tensors | None = None
+
+    def tensors(self, level: Level) -> Tensors:
+        return Tensors(level, self._generators, self._updates, self.is_chief)
+
+    def capture(self) -> Captured:
+        level = self.level
+        if level is None:
+            return Captured()
+        tensors = self.latest = self.tensors(level)
+        levels = [each.position() | {"at_entry": each.at_entry, "at_top": each.at_top} for each in level.chain]
+        levels[-1]["at_top"] = level.tracker.records() if level.tracker else None
+        script = {"levels": levels, "phases": self.phases, "settings": self.settings, "models": list(tensors.models)}
+        return tensors.capture() | Captured({"script": script}, needs_format_2=True)
+
+    def check(self, saved: Saved) -> list[Difference]:
+        return (
+            []
+            if "script" in saved.checkpoint.values()
+            else [Difference("the run", "of a Trainer or a Supervisor", "a script")]
+        )
+
+    def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
+        self.saved = saved
+        return []
+
+
+def first_loop(checkpoints: Sequence[Path]) -> str | None:
+    """The name of the loop in which the saved run first trained; "" if that cannot be told, and None for a new run."""
+    from resumer.checkpoint.stored import StoredCheckpoint
+
+    for path in checkpoints:
+        try:
+            script = StoredCheckpoint.open(path).values()["script"]
+            return str([*script["phases"], *script["levels"]][0]["site"])
+        except (CheckpointError, ValueError, LookupError, TypeError):
+            continue
+    return "" if checkpoints else None

@@ -1,0 +1,175 @@
+"""One start of a script or a cell: what is patched for it, and in which order."""
+
+import builtins
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+import xxhash
+
+from resumer.config.schema import Config
+from resumer.distributed.lifetime import STOP_SIGNALS
+from resumer.engine.observer import Observer
+from resumer.runfolder.folder import RunFolder
+from resumer.script import modules
+from resumer.script.loops import LOOPS
+from resumer.script.patching import Patches
+from resumer.script.randomness import OwnSeeds, seed_new_generators
+
+if TYPE_CHECKING:
+    from resumer.metrics.console import Console
+    from resumer.script.nest import Nest
+
+
+class Session:
+    """NumPy and Paddle are touched only once the script has imported them, as it may set their variables first."""
+
+    def __init__(
+        self,
+        config: Config,
+        included: Sequence[str] = (),
+        observers: Sequence[Observer] = (),
+        after_paddle: Callable[[], None] = lambda: None,
+        own_seeds: OwnSeeds | None = None,
+    ) -> None:
+        """`own_seeds` is given in a notebook, where earlier cells have set them."""
+        self._config, self._observers, self._after_paddle = config, observers, after_paddle
+        self._folder, self._began = RunFolder.at(config.run_dir or ""), time.monotonic()
+        self._own_seeds, self._is_notebook = own_seeds or OwnSeeds(), own_seeds is not None
+        self._patches = Patches()
+        self._hooks = {"numpy": self._with_numpy, "paddle": self._with_paddle}
+        self._hooks |= {"resumer.supervisor": self._with_supervisor, "resumer.trainer": self._with_trainer}
+        self._finder = modules.Finder(included, self._hooks)
+        self.nest: Nest | None = None
+        self.has_own_supervisor = False
+
+    def _start_seed(self) -> int:
+        salt = self._own_seeds.salt() if self._is_notebook else ""
+        return xxhash.xxh3_64_intdigest(f"{self._config.seed}/start{salt}".encode()) >> 1
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        getattr(random.seed, "__wrapped__", random.seed)(self._start_seed())
+        self._listen_to_seeds(random, "random")
+        self._watch_files()
+        for name in [name for name in self._hooks if name in sys.modules]:
+            self._hooks.pop(name)()
+        sys.meta_path.insert(0, self._finder)
+        error: BaseException | None = None
+        try:
+            yield
+        except BaseException as raised:
+            error = None if type(raised) is SystemExit and not raised.code else raised
+            raise
+        finally:
+            sys.meta_path.remove(self._finder)
+            LOOPS.stand_aside()
+            self._patches.undo()
+            if self.nest and not self.has_own_supervisor:
+                self.nest.run.close(error)
+            elif not error and not self.has_own_supervisor:
+                print("warning: the script made no optimizer step, so nothing was saved", file=sys.stderr)
+        if self.nest and self.nest.run.stopped:  # the script has caught it, and ended
+            raise self.nest.run.stopped
+
+    # As each library arrives
+
+    def _listen_to_seeds(self, owner: Any, library: str) -> None:
+        if not self._is_notebook:
+            self._own_seeds.listen_to(self._patches, owner, library)
+
+    def _with_numpy(self) -> None:
+        import numpy as np
+
+        getattr(np.random.seed, "__wrapped__", np.random.seed)(self._start_seed() % 2**32)
+        self._listen_to_seeds(np.random, "numpy")
+        seed_new_generators(self._patches)
+
+    def _with_paddle(self) -> None:
+        import paddle
+
+        from resumer.script.batches import Batches
+        from resumer.script.nest import Nest
+        from resumer.script.run import Run
+
+        self._after_paddle()
+        getattr(paddle.seed, "__wrapped__", paddle.seed)(self._start_seed())
+        self._listen_to_seeds(paddle, "paddle")
+        options = {"folder": self._folder, "observers": self._observers, "is_notebook": self._is_notebook}
+        make_run = partial(Run, config=self._config, spent=lambda: time.monotonic() - self._began, **options)  # type: ignore[arg-type]
+        self.nest = Batches.host = nest = Nest(make_run, self._own_seeds, self._config.seed)
+        nest.run.after_open, nest.run.after_first_save = self._keep_signals, self._tell_of_files
+        nest.updates.listen(self._patches, optimizers_exist=self._is_notebook)
+        self._patches.set(paddle.io.DataLoader, "__iter__", lambda loader: Batches(loader))
+        self._spare_saved_files(paddle, nest)
+        modules.rewrite_functions(
+            [paddle.Model.fit, paddle.Model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
+        )
+        LOOPS.report_to(nest)
+
+    def _with_supervisor(self) -> None:
+        self._patches.tell(sys.modules["resumer.supervisor"].Supervisor, "__init__", self._step_back)
+
+    def _with_trainer(self) -> None:
+        self._patches.tell(sys.modules["resumer.trainer"].Trainer, "__init__", self._step_back)
+
+    def _step_back(self, front_end: object, *_: Any, **__: Any) -> None:
+        if self.nest and self.nest.run.engine:
+            return
+        self.has_own_supervisor = True
+        LOOPS.stand_aside()
+        self._patches.undo()
+        kind = "Trainer" if hasattr(front_end, "train_step") else "Supervisor"
+        print(f"this script has a {kind}, which resumes by itself; it runs as it would under python", file=sys.stderr)
+
+    # What the script does beside training
+
+    def _keep_signals(self) -> None:
+        """A handler that the script installs from now on would end it without a save."""
+        install = signal.signal
+
+        @wraps(install)
+        def unless_a_stop(number: int, handler: Any) -> Any:
+            is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("resumer.")
+            is_spared = number in STOP_SIGNALS and not is_ours and not LOOPS.is_aside()
+            return signal.getsignal(number) if is_spared else install(number, handler)
+
+        self._patches.set(signal, "signal", unless_a_stop)
+
+    def _spare_saved_files(self, paddle: Any, nest: "Nest") -> None:
+        """Code that runs again on a resume must not write an early model over a later one."""
+        save = paddle.save
+
+        @wraps(save)
+        def unless_behind(obj: Any, path: Any, *arguments: Any, **keywords: Any) -> None:
+            if not (nest.run.is_behind and isinstance(path, str) and os.path.exists(path)):
+                save(obj, path, *arguments, **keywords)
+
+        self._patches.set(paddle, "save", unless_behind)
+
+    def _watch_files(self) -> None:
+        self._open_files: list[tuple[Any, str]] = []
+
+        def open_(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+            opened, frame = real(file, mode, *arguments, **keywords), sys._getframe(1)
+            if "w" in mode and "b" not in mode and modules.is_rewritten(frame.f_globals):
+                self._open_files = [pair for pair in self._open_files if pair[0]() and not pair[0]().closed]
+                self._open_files.append((ref(opened), f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+            return opened
+
+        real = builtins.open
+        self._patches.set(builtins, "open", wraps(real)(open_))
+
+    def _tell_of_files(self, console: "Console") -> None:
+        for file, place in ((each(), place) for each, place in self._open_files):
+            if file and not file.closed:
+                console.say(
+                    f'{place}: a resume empties {file.name}, as it is opened with "w"; "a" would keep its lines'
+                )

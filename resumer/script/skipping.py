@@ -1,0 +1,52 @@
+"""Whether items can be taken from an iterator without anything looking at them."""
+
+import gc
+import itertools
+import sys
+from collections.abc import Collection
+from types import FrameType, GeneratorType
+from typing import Any
+
+import numpy as np
+import paddle
+
+from resumer.script.batches import Batches
+from resumer.script.replays import Counted
+from resumer.state.walk.kinds import COUNTABLE
+
+_SEQUENCES = (range, list, tuple, np.ndarray, itertools.count, itertools.repeat)
+_SOURCES = (*_SEQUENCES, *COUNTABLE, type(iter(np.zeros(1))), Batches)
+_WRAPPERS = (enumerate, zip, itertools.islice)
+_TRANSPARENT = ("tqdm.", "resumer.script.")
+
+
+def _sources(value: Any) -> list[Any]:
+    """What is left once `enumerate`, `zip`, `islice` and tqdm are taken off."""
+    if type(value) in _WRAPPERS:
+        held = [item for each in gc.get_referents(value) for item in (each if type(each) is tuple else [each])]
+        return [source for item in held if hasattr(type(item), "__next__") for source in _sources(item)]
+    if type(value) is GeneratorType and value.gi_frame and value.gi_frame.f_globals["__name__"].startswith("tqdm."):
+        return _sources(getattr(value.gi_frame.f_locals.get("self"), "iterable", value.gi_code))
+    return _sources(value.source) if type(value) is Counted else [value]
+
+
+def draws_nothing(iterator: Any) -> bool:
+    """Whether `next` needs no seed."""
+    return all(type(source) in _SOURCES for source in _sources(iterator))
+
+
+def keeps_nothing(iterator: Any) -> bool:
+    """False for `map`, `itertools.cycle` and the like, whose work shows in no frame."""
+    hidden = [source for source in _sources(iterator) if type(source).__module__ in ("builtins", "itertools")]
+    return all(type(source) in (*_SOURCES, GeneratorType, paddle.io.DataLoader) for source in hidden)
+
+
+def only_hands_on(outermost: FrameType, pass_through: Collection[tuple[str, int]]) -> bool:
+    """Whether each function between the caller and that frame gives an item on as it is."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not outermost:
+        is_known = (frame.f_code.co_filename, frame.f_code.co_firstlineno) in pass_through
+        if not is_known and not str(frame.f_globals.get("__name__")).startswith(_TRANSPARENT):
+            return False
+        frame = frame.f_back
+    return True

@@ -1,0 +1,123 @@
+"""Hears of the script's backward passes and updates, and makes steps of them."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.optimizer import Optimizer
+
+from resumer.script.patching import Patches
+from resumer.state import readings
+from resumer.state.optimizers import rate_of
+
+
+class Step(NamedTuple):
+    metrics: dict[str, float]
+    rates: dict[Any, float]  # by optimizer
+
+
+class Updates:
+    """A step is one or more updates after a backward pass. `for o in optimizers: o.step()` is one, not several."""
+
+    def __init__(self, on_backward: Callable[[], None], on_update: Callable[[], None]) -> None:
+        self._on_backward, self._on_update = on_backward, on_update
+        self.has_optimizer = False
+        self.program: Any = None  # the static one that an optimizer was added to
+        self._static: tuple[Any, Any] = None, None  # that optimizer, and its loss
+        self._losses: list[Any] = []
+        self._rates: dict[Any, float] = {}
+        self._scaled: tuple[Any, Any] = None, None
+        self._passes, self._has_had_backward = 0, False
+
+    def listen(self, patches: Patches, optimizers_exist: bool) -> None:
+        self._patches, self.has_optimizer = patches, optimizers_exist
+        classes = [Optimizer]
+        for cls in classes:
+            classes += cls.__subclasses__()
+            self._listen_to(cls)
+        patches.tell(paddle.Tensor, "backward", self._backward)
+        patches.tell(paddle.autograd, "backward", lambda *_, **__: self._backward(None))
+        self._listen_to_scaler()
+        self._listen_to_executor()
+
+    def _listen_to(self, cls: type) -> None:
+        for name, listener in (("__init__", self._made), ("step", self._update), ("minimize", self._minimize)):
+            if inspect.isfunction(vars(cls).get(name)):
+                self._patches.tell(cls, name, listener)
+
+    def _made(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        self.has_optimizer = True
+        for cls in type(optimizer).__mro__:
+            self._listen_to(cls) if issubclass(cls, Optimizer) else None
+
+    def _backward(self, loss: Any, *_: Any, **__: Any) -> None:
+        if not self.has_optimizer or not paddle.in_dynamic_mode():
+            return
+        scaled, plain = self._scaled
+        loss, self._scaled = plain if loss is scaled else loss, (None, None)
+        if loss is not None and loss.size == 1 and len(self._losses) < 10_000:
+            self._losses.append(readings.of(loss))
+        self._passes, self._has_had_backward = self._passes + 1, True
+        self._on_backward()
+
+    def _update(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        if not self._has_had_backward:  # its gradients come from `paddle.grad`, or it is LBFGS
+            self._passes += 1
+            self._on_backward()
+        if optimizer not in self._rates:
+            with suppress(Exception):  # a subclass may keep its rate anywhere
+                self._rates[optimizer] = float("nan")
+                self._rates[optimizer] = rate_of(optimizer)
+        self._on_update()
+
+    def _minimize(self, optimizer: Any, loss: Any = None, *_: Any, **__: Any) -> None:
+        if paddle.in_dynamic_mode():
+            self._update(optimizer)
+        else:
+            self.program, self._static = paddle.static.default_main_program(), (optimizer, loss)
+
+    def _listen_to_scaler(self) -> None:
+        scale = paddle.amp.GradScaler.scale
+
+        @wraps(scale)
+        def noting(scaler: Any, var: Any) -> Any:
+            self._scaled = scale(scaler, var), var
+            return self._scaled[0]
+
+        self._patches.set(paddle.amp.GradScaler, "scale", noting)
+
+    def _listen_to_executor(self) -> None:
+        run = paddle.static.Executor.run
+
+        @wraps(run)
+        def noting(
+            executor: Any, program: Any = None, feed: Any = None, fetch_list: Any = None, *a: Any, **k: Any
+        ) -> Any:
+            optimizer, loss = self._static
+            given = paddle.static.default_main_program() if program is None else getattr(program, "_program", program)
+            if given is not self.program or sys._getframe(1).f_globals.get("__name__") == run.__module__:
+                return run(executor, program, feed, fetch_list, *a, **k)
+            rate = optimizer._learning_rate
+            self._rates[optimizer] = float(rate() if callable(rate) else rate)
+            self._passes += 1
+            self._on_backward()
+            self._on_update()
+            results = run(executor, program, feed, fetch_list, *a, **k)
+            asked = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
+            self._losses += [np.mean(result) for name, result in zip(asked, results, strict=False) if name is loss]
+            return results
+
+        self._patches.set(paddle.static.Executor, "run", noting)
+
+    def take_step(self) -> Step | None:
+        """The one that has been made since the last call, if any has."""
+        if not self._rates:
+            return None
+        rates, losses, passes = self._rates, self._losses, self._passes
+        self._rates, self._losses, self._passes = {}, [], 0
+        return Step({"loss": sum(map(float, losses)) / len(losses)} if losses else {}, rates) if passes else None

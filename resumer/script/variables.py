@@ -1,0 +1,166 @@
+"""A script's variables as roots of the walk, and the models and optimizers that it finds behind them."""
+
+import ctypes
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from resumer.script import modules
+from resumer.script.batches import Batches, BatchesKind
+from resumer.state.optimizers import is_optimizer, listed_parameters
+from resumer.state.walk import kinds, paddle_kinds
+from resumer.state.walk.atoms import ABSENT
+from resumer.state.walk.baseline import Baseline, Limits, Node, Root
+from resumer.state.walk.kinds import OPAQUE, Kind
+from resumer.state.walk.scope import TENSOR, WideScope, kind_of_class
+
+_FEW_MODULES = 50  # beyond that, only the training loop's own modules are searched for closures and classes
+_OF_A_NOTEBOOK = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|open|_exit_code")
+_NO_CONTENT = Limits(50_000, 0)
+
+
+class Globals:
+    """A module's variables. One object stands for them in all cells of a notebook."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Globals":
+        return values.setdefault("__resumer_globals__", cls(values))
+
+
+class _Variables(Kind):
+    """Sorted, as a resume makes them in another order. One that was deleted is left as the new process made it."""
+
+    def __init__(self, has_code: bool) -> None:
+        self._left_out = () if has_code else (FunctionType, type)
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        found = value.values if type(value) is Globals else value.f_locals
+        is_notebook = "get_ipython" in found
+        return {
+            name: item
+            for name, item in sorted(found.items(), key=lambda pair: str(pair[0]))
+            if not (name.startswith("__") or (is_notebook and _OF_A_NOTEBOOK.fullmatch(name)))
+            and not issubclass(type(item), (ModuleType, *self._left_out))
+        }
+
+    def assign(self, value: Any, name: str, item: Any) -> None:
+        if item is not ABSENT:
+            (value.values if type(value) is Globals else value.f_locals)[name] = item
+            if type(value) is FrameType and sys.version_info < (3, 13):
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(value), ctypes.c_int(0))
+
+
+_ALL, _DATA_ALONE = _Variables(has_code=True), _Variables(has_code=False)
+
+
+def frames_to(frame: FrameType | None) -> list[FrameType]:
+    """Those of rewritten code, from the script's first down to this one."""
+    found = []
+    while frame:
+        found += [frame] if modules.is_rewritten(frame.f_globals) else []
+        frame = frame.f_back
+    return found[::-1]
+
+
+def roots_of(frame: FrameType) -> dict[str, Root]:
+    frames, own = frames_to(frame), modules.own_modules()
+    spaces = {f.f_globals["__name__"]: f.f_globals for f in frames if not f.f_globals["__name__"].startswith("paddle.")}
+    functions = [each for each in frames if each.f_locals is not each.f_globals and each.f_code.co_name != "<module>"]
+    roots = {f"<{name}>": Root(Globals.of(space), _ALL) for name, space in spaces.items()}
+    roots |= {f"<{each.f_code.co_name} {depth}>": Root(each, _ALL) for depth, each in enumerate(functions)}
+    kind = _ALL if len(own) <= _FEW_MODULES else _DATA_ALONE
+    return roots | {name: Root(Globals.of(own[name]), kind) for name in sorted(own.keys() - spaces.keys())}
+
+
+class _Weight(paddle_kinds.Tensor):
+    """A parameter's values are no part of the walk: they are saved once, under its model's name."""
+
+    has_content = is_bulk = False
+
+
+class _Optimizer(paddle_kinds.FreeOptimizer):
+    has_content = False
+
+
+class _Only(kinds.Record):
+    def __init__(self, *names: str) -> None:
+        super().__init__()
+        self._names = names
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {name: item for name, item in kinds.own_dict(value).items() if name in self._names}
+
+    def form(self, value: Any) -> Any:
+        return Kind.form(self, value)
+
+
+_WEIGHT, _OPTIMIZER, _BATCHES = _Weight(), _Optimizer(), BatchesKind()
+_WRAPPER, _STATIC_OPTIMIZER = _Only("_inner_opt"), _Only("_learning_rate")
+
+
+class ScriptScope(WideScope):
+    def __init__(self, generators: Kind) -> None:
+        super().__init__()
+        self._generators, self._own = generators, {"__main__", *modules.own_modules()}
+        self._held: dict[int, Any] = {}  # layers that were met, and their parameters
+
+    def is_own(self, module: str) -> bool:
+        return module in self._own
+
+    def for_new(self, cls: type) -> Kind:
+        return _BATCHES if cls is Batches else super().for_new(cls)
+
+    def kind(self, value: Any) -> Kind:
+        kind = _BATCHES if type(value) is Batches else super().kind(value)
+        if kind is TENSOR:
+            return _WEIGHT if id(value) in self._held else kind
+        if isinstance(kind, paddle_kinds.FreeLayer) and id(value) not in self._held:
+            self._hold([*value.sublayers(include_self=True), *value.parameters()])
+        if isinstance(kind, paddle_kinds.FreeOptimizer):
+            self._hold(listed_parameters(value) if paddle.in_dynamic_mode() else [])
+            return _OPTIMIZER if paddle.in_dynamic_mode() else _STATIC_OPTIMIZER
+        if kind is OPAQUE and "_inner_opt" in kinds.own_dict(value):
+            return _WRAPPER
+        return self._generators if isinstance(kind, kinds.Running) else kind
+
+    def _hold(self, values: list[Any]) -> None:
+        self._held |= {id(value): value for value in values}
+
+
+def _is_layer(node: Node) -> bool:
+    return isinstance(kind_of_class(type(node.value)), paddle_kinds.FreeLayer)  # type: ignore[arg-type]
+
+
+def _named(nodes: list[Node]) -> Iterator[tuple[str, Any]]:
+    """By the last word of the path, or by more of them where that is taken."""
+    taken: set[str] = set()
+    for node in nodes:
+        words = re.findall(r"\w+", node.name)
+        choices = ["_".join(words[-count:]) for count in range(1, len(words) + 1) if not words[-count].isdigit()]
+        name = next(n for n in [*choices, f"{'_'.join(words)}_{len(taken)}"] if n not in taken)
+        taken.add(name)
+        yield name, node.value
+
+
+def models_and_optimizers(frame: FrameType, generators: Kind) -> tuple[dict[str, Layer], dict[str, Any]]:
+    """Each by the name of its variable. The model without a name holds the parameters that belong to no layer."""
+    roots = {name: root._replace(limits=_NO_CONTENT) for name, root in roots_of(frame).items()}
+    nodes = list(Baseline(roots, ScriptScope(generators), copied_bytes=0).nodes.values())
+    layers = [node for node in nodes if _is_layer(node)]
+    inner = {id(child) for node in layers for child in node.value._sub_layers.values()}
+    models = dict(_named([node for node in layers if id(node.value) not in inner and node.value.state_dict()]))
+    found = [node for node in nodes if node.kind in (_OPTIMIZER, _WRAPPER) and is_optimizer(node.value)]
+    wrapped = {id(vars(node.value).get(name)) for node in found for name in ("_inner_opt", "inner_optimizer")}
+    in_models = {id(parameter) for model in models.values() for parameter in model.parameters()}
+    if loose := dict(_named([node for node in nodes if node.kind is _WEIGHT and id(node.value) not in in_models])):
+        models[""] = Layer()
+        models[""]._parameters.update(loose)
+    return models, dict(_named([node for node in found if id(node.value) not in wrapped]))

@@ -1,0 +1,98 @@
+"""Runs scripts under `resumer run` in real processes, and disturbs them at a chosen backward pass."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import paddle
+
+from resumer import cli
+from tests import processes, toy
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+class Ended(NamedTuple):
+    code: int
+    out: str
+    err: str
+    passes: int  # backward passes that this start has made
+
+    @property
+    def warnings(self):
+        """resumer's own."""
+        return [line for line in self.err.splitlines() if line.startswith(("warning: ", "error: "))]
+
+
+def _disturb(at, number):
+    passes = Path("passes").open("wb", buffering=0)  # noqa: SIM115
+
+    def counting(function):
+        @functools.wraps(function)
+        def counted(*args, **kwargs):
+            passes.write(b".")
+            if passes.tell() == at:
+                os.kill(os.getpid(), number)
+            return function(*args, **kwargs)
+
+        return counted
+
+    paddle.Tensor.backward = counting(paddle.Tensor.backward)
+    paddle.static.Executor.run = counting(paddle.static.Executor.run)
+
+
+def _start(folder, arguments, at, number):
+    os.chdir(folder)
+    os.environ["PYTHONHASHSEED"] = "0"
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)
+    _disturb(at, number)
+    sys.argv[1:] = arguments
+    cli.main()
+
+
+def command(folder, *arguments, at=None, number=signal.SIGTERM):
+    code = processes.call(_start, str(folder), list(map(str, arguments)), at, number)
+    out, err, passes = ((Path(folder) / name).read_text(encoding="utf-8") for name in ("out", "err", "passes"))
+    return Ended(code, out, err, len(passes))
+
+
+def project(folder):
+    """A copy of the scripts, to be run and edited."""
+    with contextlib.suppress(FileExistsError):
+        shutil.copytree(SCRIPTS, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    return Path(folder)
+
+
+def run(folder, script, *arguments, every=3, **disturbance):
+    options = ["--run-dir", "run", "-o", f"checkpoint.every={every}", "log.every=1"]
+    return command(project(folder), "run", *options, script, *arguments, **disturbance)
+
+
+def result(ended):
+    """What the script has printed at its end."""
+    assert ended.code == 0, ended.err
+    return [line for line in ended.out.splitlines() if line.startswith("final")]
+
+
+def assert_same_end(folder, reference):
+    """The weights and slots, the curves, and the files that the script has saved."""
+    ours, theirs = (
+        {name: held for name, held in toy.tensor_bytes(each / "run").items() if not name.startswith("state/")}
+        for each in (folder, reference)
+    )
+    assert ours and ours.keys() == theirs.keys()
+    assert [name for name in ours if ours[name] != theirs[name]] == []
+    assert toy.rows(folder / "run") == toy.rows(reference / "run")
+    assert saved_files(folder) == saved_files(reference)
+
+
+def saved_files(folder):
+    files = sorted(folder.rglob("*.pdparams"))
+    return {str(f.relative_to(folder)): [v.numpy().tobytes() for v in paddle.load(str(f)).values()] for f in files}

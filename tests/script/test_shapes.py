@@ -1,0 +1,28 @@
+"""Scripts as strangers write them end with the same bits, however they are stopped."""
+
+import signal
+
+import pytest
+
+from tests.script.running import SCRIPTS, assert_same_end, result, run
+
+SHAPES = sorted(path.name for path in SCRIPTS.glob("*.py") if path.name != "common.py")
+
+
+@pytest.mark.parametrize("script", SHAPES)
+def test_a_stop_a_kill_and_a_second_stop_change_nothing(tmp_path, script):
+    straight = run(tmp_path / "straight", script)
+    assert (len(result(straight)), straight.warnings) == (1, [])
+    folder = tmp_path / "disturbed"
+    starts = [
+        run(folder, script, at=at, number=n) for at, n in ((4, signal.SIGTERM), (7, signal.SIGKILL), (3, signal.SIGINT))
+    ]
+    assert [start.code for start in starts] == [143, -9, 130], starts
+    last = run(folder, script)
+    assert (result(last), last.warnings) == (result(straight), [])
+    assert_same_end(folder, tmp_path / "straight")
+    assert last.passes <= straight.passes - 7 and "edited" not in last.out
+    again = run(folder, script)
+    assert (result(again), again.passes <= (script == "static.py"), again.warnings) == (result(straight), True, [])
+    assert "has already finished" in again.out
+    assert_same_end(folder, tmp_path / "straight")
