@@ -258,12 +258,11 @@ class Nest:
         with self._busy():
             catch_up.restore(level)
             self._known, self._own_seeds.inside = frozenset(plan["memory"]["known"]), dict(plan["memory"]["seeds"])
-            level.has_backward = True
-            self.notes.has_trained(level)
             if not catch_up.is_innermost(level):
                 return True
             for each in level.chain:
-                each.plan = None
+                each.plan, each.has_backward = None, True
+                self.notes.has_trained(each)
             if is_last:
                 self.run.arrive(level)
         if goes_on or (may_go_on and level.must_break and not level.must_break()):
