@@ -125,6 +125,8 @@ class Saver:
         self._saved, self._marks, self._resumed, self._was_early = progress, draft.curves, None, False
         for call in self._after_save:
             call()
+        if self._pace:
+            self._pace.save_began(began, held=time.perf_counter() - began)
 
     def save_early(self, progress: Progress) -> None:
         """Save a complete step before its boundary. The user's code goes on until then, and may change anything."""

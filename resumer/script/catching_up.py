@@ -109,6 +109,7 @@ class CatchUp:
             raise saving.misfit(self._folder, level.site.place, differences)
         else:
             said += tensors.restore(self.saved, Fresh())
+            self._part.restore_pending(self.saved)
             outermost = level.chain[0].tracker
             assert outermost
             settings.rerun_schedulers(outermost.baseline, self.saved.values["script"]["settings"], self._part.settings)

@@ -83,7 +83,7 @@ def _runtime(method: str, *arguments: Any) -> ast.Call:
 def _placed(node: Any, at: ast.AST) -> Any:
     """New nodes get the first line of the loop."""
     for each in ast.walk(node):
-        if "lineno" in each._attributes and not hasattr(each, "lineno"):
+        if isinstance(each, ast.stmt | ast.expr) and not hasattr(each, "lineno"):
             each.lineno = each.end_lineno = at.lineno  # type: ignore[attr-defined]
             each.col_offset = each.end_col_offset = at.col_offset  # type: ignore[attr-defined]
     return node
@@ -258,7 +258,9 @@ class Rewriter(ast.NodeTransformer):
                 [],
             )
         rest = self.generic_visit(ast.Module(node.orelse, [])).body  # type: ignore[attr-defined]
-        afterwards: list[Any] = [(number, [statement]) for number, statement in returns] + ([(EXHAUSTED, rest)] if rest else [])
+        afterwards: list[Any] = [(number, [statement]) for number, statement in returns] + (
+            [(EXHAUSTED, rest)] if rest else []
+        )
         return [
             ast.With([ast.withitem(_runtime("enter", index))], [loop]),
             *(ast.If(_runtime("left_by", number), statements, []) for number, statements in afterwards),

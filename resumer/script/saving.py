@@ -91,7 +91,13 @@ class ScriptPart(Part):
         tensors = self.latest = self.tensors(level)
         levels = [each.position() | {"at_entry": each.at_entry, "at_top": each.at_top} for each in level.chain]
         levels[-1]["at_top"] = level.tracker.records() if level.tracker else None
-        script = {"levels": levels, "phases": self.phases, "settings": self.settings, "models": list(tensors.models)}
+        script: dict[str, Any] = {
+            "levels": levels,
+            "phases": self.phases,
+            "settings": self.settings,
+            "models": list(tensors.models),
+        }
+        script["pending"] = self._updates.state_dict()
         return tensors.capture() | Captured({"script": script}, needs_format_2=True)
 
     def check(self, saved: Saved) -> list[Difference]:
@@ -100,6 +106,9 @@ class ScriptPart(Part):
             if "script" in saved.checkpoint.values()
             else [Difference("the run", "of a Trainer or a Supervisor", "a script")]
         )
+
+    def restore_pending(self, saved: Saved) -> None:
+        self._updates.set_state_dict(saved.values["script"]["pending"])
 
     def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
         self.saved = saved

@@ -114,6 +114,14 @@ class Updates:
 
         self._patches.set(paddle.static.Executor, "run", noting)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The backward passes that wait for their update."""
+        return {"losses": list(map(float, self._losses)), "passes": self._passes, "any": self._has_had_backward}
+
+    def set_state_dict(self, saved: dict[str, Any]) -> None:
+        self._losses, self._passes, self._has_had_backward = list(saved["losses"]), saved["passes"], saved["any"]
+        self._rates = {}
+
     def take_step(self) -> Step | None:
         """The one that has been made since the last call, if any has."""
         if not self._rates:

@@ -1,6 +1,7 @@
 """A script's variables as roots of the walk, and the models and optimizers that it finds behind them."""
 
 import ctypes
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -17,10 +18,11 @@ from resumer.state.walk import kinds, paddle_kinds
 from resumer.state.walk.atoms import ABSENT
 from resumer.state.walk.baseline import Baseline, Limits, Node, Root
 from resumer.state.walk.kinds import OPAQUE, Kind
-from resumer.state.walk.scope import TENSOR, WideScope, kind_of_class
+from resumer.state.walk.scope import FUNCTION, TENSOR, WideScope, kind_of_class
 
 _FEW_MODULES = 50  # beyond that, only the training loop's own modules are searched for closures and classes
 _OF_A_NOTEBOOK = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|open|_exit_code")
+_OURS = os.path.dirname(os.path.dirname(__file__))
 _NO_CONTENT = Limits(50_000, 0)
 
 
@@ -127,6 +129,8 @@ class ScriptScope(WideScope):
         if isinstance(kind, paddle_kinds.FreeOptimizer):
             self._hold(listed_parameters(value) if paddle.in_dynamic_mode() else [])
             return _OPTIMIZER if paddle.in_dynamic_mode() else _STATIC_OPTIMIZER
+        if type(value) is FunctionType and value.__closure__ and not value.__code__.co_filename.startswith(_OURS):
+            return FUNCTION  # a library's too: `paddle.batch` holds the script's reader
         if kind is OPAQUE and "_inner_opt" in kinds.own_dict(value):
             return _WRAPPER
         return self._generators if isinstance(kind, kinds.Running) else kind

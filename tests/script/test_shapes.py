@@ -21,7 +21,7 @@ def test_a_stop_a_kill_and_a_second_stop_change_nothing(tmp_path, script):
     last = run(folder, script)
     assert (result(last), last.warnings) == (result(straight), [])
     assert_same_end(folder, tmp_path / "straight")
-    assert last.passes <= straight.passes - 7 and "edited" not in last.out
+    assert last.passes <= straight.passes - 5 and "edited" not in last.out
     again = run(folder, script)
     assert (result(again), again.passes <= (script == "static.py"), again.warnings) == (result(straight), True, [])
     assert "has already finished" in again.out

@@ -53,7 +53,8 @@ class Solver:
         for epoch in range(100):
             if epoch == 1:
                 self.optimizer = paddle.optimizer.Momentum(0.05, parameters=self.model.parameters())
-            scores.append(self.run_epoch(valid, False) + self.run_epoch(train, True))
+            before = self.run_epoch(valid, False)
+            scores.append(before + self.run_epoch(train, True))
             if scores[-1] == min(scores):
                 self.best = copy.deepcopy(self.model)
             self.bad += 1
