@@ -11,7 +11,6 @@ from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.cli import configuring, layout, rebuilding
 from resumer.config.loading import load_config
 from resumer.config.schema import Config
-from resumer.importing import contents
 from resumer.launch import loading
 
 
@@ -29,8 +28,9 @@ def command(run: Path, at: str | None, config: str | None, overrides: tuple[str,
       resumer eval runs/digits --at best -o data.split=test --json
     """
     run = run.expanduser().absolute()
-    checkpoint = contents.located(run, at)
-    settings = _in_the_same_batches(rebuilding.config_of(checkpoint, config, overrides), checkpoint)
+    settings = rebuilding.from_checkpoint(
+        run, at, lambda found: _in_the_same_batches(rebuilding.config_of(found, config, overrides), found)
+    )
     with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the answer
         trainer = loading.trainer_class(settings)(settings)
         from resumer.trainer.exporting import loaded
@@ -40,7 +40,7 @@ def command(run: Path, at: str | None, config: str | None, overrides: tuple[str,
     if as_json:
         layout.echo_json(metrics)
     else:
-        layout.echo_lines(_lines(checkpoint, settings, metrics))
+        layout.echo_lines(_lines(checkpoint, settings, metrics, job.engine.logbook.latest["validation"]))
 
 
 def _in_the_same_batches(config: Config, checkpoint: StoredCheckpoint) -> Config:
@@ -53,9 +53,12 @@ def _in_the_same_batches(config: Config, checkpoint: StoredCheckpoint) -> Config
     return load_config(config, [f"validate.batch_size={size}"]) if size else config
 
 
-def _lines(checkpoint: StoredCheckpoint, config: Config, metrics: Mapping[str, float]) -> list[str]:
+def _lines(
+    checkpoint: StoredCheckpoint, config: Config, metrics: Mapping[str, float], latest: Mapping[str, float]
+) -> list[str]:
+    """A live run may have pruned the checkpoint by now, so no file of it is read."""
     progress = checkpoint.manifest.progress
-    logged = checkpoint.values()["log"]["latest"]["validation"] if progress.validated_at == progress.step else {}
+    logged = latest if progress.validated_at == progress.step else {}
 
     def remark(name: str) -> str:
         if not isinstance(logged.get(name), float):

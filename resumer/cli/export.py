@@ -84,7 +84,7 @@ def _inference(run: Path, at: str | None, request: _Request, config: str | None,
     # paddle.jit.save converts the model once its inputs are known.
     overrides = [*overrides, "train.to_static=false", *([] if request.averaged else ["train.ema=null"])]
     advice = "Or take the weights alone:   --format pdparams"
-    settings = rebuilding.config_of(contents.located(run, at), config, overrides, advice)
+    settings = rebuilding.from_checkpoint(run, at, lambda found: rebuilding.config_of(found, config, overrides, advice))
     trainer = loading.trainer_class(settings)(settings)
     from resumer.trainer import exporting
 

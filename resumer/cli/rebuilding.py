@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.cli import layout
 from resumer.config import recording
@@ -14,6 +15,7 @@ from resumer.config.edits import edits_between
 from resumer.config.loading import load_config
 from resumer.config.schema import Config
 from resumer.errors import ConfigError
+from resumer.importing import contents
 from resumer.launch import loading
 
 
@@ -25,6 +27,17 @@ def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ):
         command = add(command)
     return command
+
+
+def from_checkpoint(run: Path, at: str | None, read: Callable[[StoredCheckpoint], Config]) -> Config:
+    """Begun again if a live run prunes the checkpoint meanwhile."""
+    while True:
+        checkpoint = contents.located(run, at)
+        try:
+            return read(checkpoint)
+        except DamageError:
+            if checkpoint.path.exists():
+                raise
 
 
 def config_of(checkpoint: StoredCheckpoint, file: str | None, overrides: Sequence[str], advice: str = "") -> Config:

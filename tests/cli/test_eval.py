@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from paddle import nn
 
 import resumer
-from resumer.cli import resumer_command
+from resumer.cli import rebuilding, resumer_command
 from resumer.config import recording
 from tests import toy
 from tests.cli import seeing
@@ -144,6 +144,21 @@ def test_a_live_run_that_keeps_pruning_is_evaluated():
         found = [scores("run", *at) for at in ([], ["--at", "best"])]
         assert process.is_alive()
     assert all(one in logged().values() for one in found)
+
+
+def test_a_checkpoint_may_be_pruned_at_any_moment(monkeypatch):
+    def pruning(step, function):
+        def prune_first(*args):
+            shutil.rmtree(seeing.checkpoint("run", step), ignore_errors=True)
+            return function(*args)
+
+        return prune_first
+
+    train()
+    monkeypatch.setattr(rebuilding, "config_of", pruning(18, rebuilding.config_of))
+    monkeypatch.setattr(toy.Net, "forward", pruning(12, toy.Net.forward))
+    said = run("eval", "run")
+    assert "of step 12" in said and "as the run logged" in said
 
 
 def test_a_run_without_a_trainer_or_a_checkpoint_is_told_the_way():

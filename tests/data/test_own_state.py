@@ -232,7 +232,7 @@ def test_a_loader_that_is_being_read_is_named(tmp_path, capsys):
         return loader.dataset
 
     train(tmp_path, "train.steps=9", kind=with_data(reader))
-    del reader.held
+    reader.held._try_shutdown_all()  # on Paddle 2.6 its thread would outlive the test
     assert capsys.readouterr().err.count("its thread draws from the global generators") == 1
 
 

@@ -292,7 +292,8 @@ def _is_plain(value: Any, kind: Kind) -> bool:
     if kind is ARRAY:
         return cls is np.ndarray and _has_a_format(value) and not np.isfortran(value)
     if kind is TENSOR:
-        return cls is paddle.Tensor and (value.stop_gradient or not value.is_leaf) and not vars(value)
+        has_attributes = getattr(value, "__dict__", None)  # a tensor of Paddle 2.6 cannot have any
+        return cls is paddle.Tensor and (value.stop_gradient or not value.is_leaf) and not has_attributes
     if cls is defaultdict:
         return value.default_factory in _FORMAT_1_FACTORIES
     return cls in (*SEQUENCES, *MAPPINGS, tuple, frozenset) and type(kind) is not Kind
