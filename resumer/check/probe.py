@@ -21,13 +21,17 @@ def carry_out(assignment: Assignment) -> None:
 
 
 def _traced(assignment: Assignment) -> Trace:
+    if assignment.arguments is not None:
+        from resumer.check import script_tracer
+
+        return script_tracer.traced(assignment)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConfigWarning)  # the command has shown them
         settings = loading.checked_config(assignment.config, assignment.overrides)
     trainer = loading.trainer_class(settings)(settings)
-    from resumer.check.tracer import Tracer  # only now, as trainer_class loads Paddle quietly
+    from resumer.check.trainer_tracer import TrainerTracer  # only now, as trainer_class loads Paddle quietly
 
-    tracer = Tracer(assignment, trainer)
+    tracer = TrainerTracer(assignment, trainer)
     trainer.run()
     return tracer.trace
 

@@ -5,8 +5,8 @@ from textwrap import fill, indent
 
 from rich.text import Text
 
-from resumer.check.advice import NOT_SAVED, remedies
-from resumer.check.findings import Coverage, Difference, Fault, Findings
+from resumer.check.advice import for_unsaved, remedies
+from resumer.check.findings import Coverage, Difference, Fault, Findings, Job
 from resumer.wording import counted, listing
 
 _MOST_LISTED = 5
@@ -27,7 +27,7 @@ _CLOSINGS = {
 
 def report(config: str, findings: Findings, width: int, marks: str = "✓✗") -> Text:
     paragraphs = [
-        Text.assemble((config, "bold"), _extent(findings.coverage)),
+        Text.assemble((config, "bold"), _extent(findings.coverage, findings.job)),
         *([_stages(findings, findings.coverage, marks)] if findings.coverage else []),
         *([Text(indent(findings.error, "  "))] if findings.error else []),
         *([_difference(findings, findings.difference)] if findings.difference else []),
@@ -43,9 +43,11 @@ def _counted(number: int, noun: str) -> str:
     return counted(number, noun) if number else f"no {noun}"
 
 
-def _extent(coverage: Coverage | None) -> str:
+def _extent(coverage: Coverage | None, job: Job) -> str:
     if coverage is None:
         return ""
+    if job != "trainer":
+        return f": {coverage.steps} steps"
     validations, epoch_ends = _counted(coverage.validations, "validation"), _counted(coverage.epoch_ends, "epoch end")
     return f": {coverage.steps} steps, with {validations} and {epoch_ends}"
 
@@ -103,12 +105,17 @@ def _notes(findings: Findings) -> Iterator[str]:
     if findings.unsaved:
         yield (
             f"Changed and not saved, with no effect at this stop: {listing(findings.unsaved, _MOST_LISTED)}. "
-            "If any of it steers training, a stop at another step changes the result. " + NOT_SAVED
+            "If any of it steers training, a stop at another step changes the result. " + for_unsaved(findings.job)
         )
     if findings.varying:
         names = listing(findings.varying, _MOST_LISTED)
         yield f"Different in every run, with no effect on the weights in these steps: {names}."
-    if findings.verdict == "exact" and findings.coverage and not findings.coverage.epoch_ends:
+    if (
+        findings.verdict == "exact"
+        and findings.job == "trainer"
+        and findings.coverage
+        and not findings.coverage.epoch_ends
+    ):
         yield "No epoch ended, so on_epoch_end was not tried. Go further with --steps."
 
 

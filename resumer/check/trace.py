@@ -43,6 +43,8 @@ class Trace:
     """Those of the attributes that a checkpoint holds for certain."""
     unsaved: list[str] = field(default_factory=list)
     """What has changed at any time, and is in no checkpoint."""
+    has_supervisor: bool = False
+    """A script has turned out to have one, and must be started otherwise. In place of all else."""
     mistake: str | None = None
     """The ConfigError that ended the start, in place of all else."""
 
@@ -62,3 +64,8 @@ class Assignment:
     stop: int | None = None
     """An earlier step at which this start leaves."""
     resumes: bool = False
+    arguments: tuple[str, ...] | None = None
+    """Of a script, which `config` then names. The rest is for scripts too."""
+    included: tuple[str, ...] = ()
+    run_dir: str = ""
+    has_supervisor: bool = False

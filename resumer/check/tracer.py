@@ -1,9 +1,8 @@
-"""Records what a trainer does, and has the start end at the appointed step."""
+"""Records what a run does, and has the start end at the appointed step."""
 
-import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any
 
 from resumer.check import planning
@@ -15,20 +14,31 @@ from resumer.engine.observer import Observer, RunView
 from resumer.engine.rules import VALIDATION
 from resumer.metrics.means import floats
 from resumer.state.part import Captured
-from resumer.state.walk.kinds import Kind as ObjectKind
-from resumer.state.walk.kinds import own_dict
-from resumer.trainer import Trainer, construction_of
+from resumer.state.walk import kinds
+from resumer.state.walk.baseline import Baseline
 
 
-class Tracer(Observer):
-    def __init__(self, assignment: Assignment, trainer: Trainer) -> None:
-        self._assignment, self._trainer, self._construction = assignment, trainer, construction_of(trainer)
+class Tracer(Observer, ABC):
+    state_name = "sv.state"
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
         self.trace = Trace(planned_end=assignment.end)
+        self.validate_also_at: set[int] = set()
         self._batches_per_epoch: int | None = None
         self._step_ends: list[float] = []
         self._unsaved_at_start: dict[str, Print] = {}
-        self._construction.probe.observers.append(self)
-        self._construction.probe.validation_batches = planning.VALIDATION_BATCHES
+
+    @abstractmethod
+    def _attributes(self, captured: Captured) -> dict[str, Print]:
+        """All that could be a cause."""
+
+    @abstractmethod
+    def _out_of_reach(self) -> dict[str, Print]:
+        """What a checkpoint's walk does not follow."""
+
+    def _length(self, seconds_per_step: float) -> int:
+        return planning.length(self._batches_per_epoch, seconds_per_step)
 
     def on_start(self, run: RunView) -> None:
         trace, assignment = self.trace, self._assignment
@@ -38,15 +48,14 @@ class Tracer(Observer):
         if trace.planned_end is None and assignment.steps:
             trace.planned_end = trace.first_step + assignment.steps
         begin = trace.first_step if assignment.begin is None else assignment.begin
-        self._construction.probe.validate_also_at.add(begin + planning.EARLY_VALIDATION)
+        self.validate_also_at.add(begin + planning.EARLY_VALIDATION)
         self._plan()
-        trace.at_start = self._attributes(run.capture())
-        self._unsaved_at_start = self._out_of_reach()
+        trace.at_start, self._unsaved_at_start = self._attributes(run.capture()), self._out_of_reach()
         if not assignment.resumes:
-            self._note(trace.first_step, "tensor", _tensors(run.capture()))
+            self._note(trace.first_step, "tensor", tensors_of(run.capture()))
 
     def on_batch(self, stream: Feed, batch: Batch) -> None:
-        step = self._trainer.global_step
+        step = self.trace.last_step
         if not stream.loader.name:
             self._batches_per_epoch = stream.batches_per_epoch()
             self._note(step + 1, "batch", _contents(batch, stream, ""))
@@ -55,18 +64,21 @@ class Tracer(Observer):
             self._note(step, "validation batch", _contents(batch, stream, where))
 
     def on_step(self, run: RunView, metrics: Mapping[str, Any]) -> None:
-        trace, step, captured = self.trace, run.progress.step, run.capture()
-        trace.last_step = step
+        trace, step = self.trace, run.progress.step
+        if step > (trace.planned_end or step):  # a script goes on to where it can be saved
+            return
+        trace.last_step, captured = step, run.capture()
         if run.progress.epoch > run.progress.epoch_before:
             trace.epoch_ends.append(step)
         self._note(step, "metric", {name: fingerprint(value) for name, value in floats(metrics).items()})
-        self._note(step, "value", _values(captured, self._trainer.state))
-        self._note(step, "tensor", _tensors(captured))
-        self._note_unsaved()
+        tracked = {f"{name}.state_dict()": value for name, value in captured.values.get("tracked", {}).items()}
+        self._note(step, "value", dict(walk({self.state_name: run.objects.state} | tracked | captured.values["rates"])))
+        self._note(step, "tensor", tensors_of(captured))
+        self._note_unsaved(run)
         self._step_ends.append(time.monotonic())
         self._plan()
         if step == (self._assignment.stop or trace.planned_end):
-            self._trainer.supervisor.request_stop()
+            run.request_stop()
 
     def on_validation(self, run: RunView, metrics: Mapping[str, float]) -> None:
         self.trace.validations.append(run.progress.step)
@@ -74,30 +86,14 @@ class Tracer(Observer):
 
     def on_end(self, run: RunView) -> None:
         self.trace.at_end = self._attributes(run.capture())
-        self._note_unsaved()
+        self._note_unsaved(run)
 
-    def _out_of_reach(self) -> dict[str, Print]:
-        """What a checkpoint's walk does not follow: private attributes, globals, closures, and what is too large."""
-        built, baseline = self._construction.built, self._construction.built.live.objects.tracker.baseline
-        owners = {"self": self._trainer} | {type(each).__name__: each for each in built.callbacks.values()}
-        roots = {
-            f"{o}.{name}": v for o, owner in owners.items() for name, v in own_dict(owner).items() if name[0] == "_"
-        }
-        roots |= _shared_by(type(self._trainer), type(built.train_data.dataset))
-        followed = {
-            key for key, node in baseline.nodes.items() if type(node.kind) is not ObjectKind or node.parent is None
-        }
-        found = dict(walk(roots, skipping=followed))
-        for node in baseline.nodes.values():
-            found |= dict(walk({node.name: node.value}, followed)) if type(node.value) is FunctionType else {}
-        return found | {node.name: fingerprint(node.value) for node in baseline.unwatched}
-
-    def _note_unsaved(self) -> None:
+    def _note_unsaved(self, run: RunView) -> None:
         """After a capture, which has found what it cannot hold."""
         before, now = self._unsaved_at_start, self._out_of_reach()
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         changed = [name for name in changed if not now.get(name, Print("")).is_generator or name.startswith("self.")]
-        lost = [loss.name for loss in self._construction.built.live.objects.tracker.losses]
+        lost = [loss.name for loss in run.objects.tracker.losses]
         self.trace.unsaved = list(dict.fromkeys([*self.trace.unsaved, *changed, *lost]))
 
     def _plan(self) -> None:
@@ -105,35 +101,21 @@ class Tracer(Observer):
         trace = self.trace
         if trace.planned_end is None and len(self._step_ends) == planning.TIMED_STEPS:
             pace = min(later - earlier for earlier, later in zip(self._step_ends, self._step_ends[1:], strict=False))
-            trace.planned_end = trace.first_step + planning.length(self._batches_per_epoch, pace)
+            trace.planned_end = trace.first_step + self._length(pace)
         if trace.planned_end is not None:
-            self._construction.probe.validate_also_at.add(trace.planned_end - 1)
+            self.validate_also_at.add(trace.planned_end - 1)
 
     def _note(self, step: int, kind: Kind, prints: Mapping[str, Print]) -> None:
         self.trace.sightings += (Sighting(step, kind, name, value) for name, value in prints.items())
 
-    def _attributes(self, captured: Captured) -> dict[str, Print]:
-        trainer, built = self._trainer, self._construction.built
-        recipes = {name: r for name, r in (("train_data()", built.train_data), ("val_data()", built.val_data)) if r}
-        datasets = {name: recipe.dataset for name, recipe in recipes.items()}
-        samplers = {f"{name}.sampler": recipe.sampler for name, recipe in recipes.items()}
-        own = {f"self.{name}": value for name, value in vars(trainer).items()}
-        callbacks = {type(callback).__name__: callback for callback in built.callbacks.values()}
-        roots = datasets | samplers | callbacks | own
-        roots |= _shared_by(type(trainer), *map(type, datasets.values()))
-        saved = dict(walk({"self.state": trainer.state})) | _tensors(captured)
-        self.trace.saved = sorted({*self.trace.saved, *saved, *built.live.objects.restored_names})
-        return dict(walk(roots, skipping={id(trainer.state), *map(id, built.live.layers.tensors().values())})) | saved
+
+def followed_by(baseline: Baseline) -> set[int]:
+    """The ids of the objects whose changes are saved."""
+    return {key for key, node in baseline.nodes.items() if type(node.kind) is not kinds.Kind or node.parent is None}
 
 
-def _tensors(captured: Captured) -> dict[str, Print]:
+def tensors_of(captured: Captured) -> dict[str, Print]:
     return {name: of_blob(blob) for name, blob in captured.tensors.items()}
-
-
-def _values(captured: Captured, state: Mapping[Any, Any]) -> dict[str, Print]:
-    values = captured.values
-    tracked = {f"{name}.state_dict()": value for name, value in values["tracked"].items()}
-    return dict(walk({"self.state": state} | tracked | values["rates"]))
 
 
 def _contents(batch: Batch, feed: Feed, where: str) -> dict[str, Print]:
@@ -149,14 +131,3 @@ def _contents(batch: Batch, feed: Feed, where: str) -> dict[str, Print]:
 
 def _listed(indices: Any) -> list[Any] | None:
     return None if indices is None else list(indices)
-
-
-def _shared_by(*classes: type) -> dict[str, Any]:
-    """Class attributes and module globals of the user's classes, where counters and generators hide too."""
-    found: dict[str, Any] = {}
-    for kind in (base for each in classes for base in each.__mro__):
-        if kind.__module__.partition(".")[0] not in ("resumer", "paddle", *sys.stdlib_module_names):
-            module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-            for owner, names in ((kind.__name__, vars(kind)), (kind.__module__, module)):
-                found |= {f"{owner}.{name}": value for name, value in names.items() if not name.startswith("__")}
-    return found

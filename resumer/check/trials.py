@@ -17,6 +17,7 @@ from resumer.checkpoint import records
 from resumer.config.schema import Config
 from resumer.errors import ConfigError
 from resumer.launch import loading
+from resumer.script import options
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ def in_a_new_process(assignment: Assignment) -> Exit:
     """A fresh interpreter, as after a real stop: it has another hash seed, and no state in any module."""
     order = records.encode(assignment).decode()
     command = [sys.executable, "-m", "resumer.check.probe", str(os.getpid()), order]
-    ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    is_run = assignment.arguments is not None and not assignment.has_supervisor  # as `resumer run` would start it
+    environment = {"PYTHONHASHSEED": "0", **os.environ} if is_run else None
+    ended = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
     return Exit(ended.returncode, ended.stderr.decode(errors="replace"))
 
 
@@ -43,9 +48,11 @@ def check(
     steps: int | None = None,
     announce: Callable[[str], None] = lambda _: None,
     start: Callable[[Assignment], Exit] = in_a_new_process,
+    arguments: Sequence[str] | None = None,
+    included: Sequence[str] = (),
 ) -> Findings:
-    """The starts come one after another, since a job may need all of the device."""
-    config = loading.checked_config(path, overrides)
+    """The starts come one after another, since a job may need all of the device. `arguments` are a script's."""
+    config = loading.checked_config(path, overrides) if arguments is None else options.config_for("run", overrides)
     with tempfile.TemporaryDirectory(prefix="resumer-check-", ignore_cleanup_errors=True) as scratch:
         run_dir = Path(scratch, "run")  # the same for all, in case the job reads it
 
@@ -57,12 +64,23 @@ def check(
             return _trace_of(assignment, start(assignment))
 
         plan = Assignment(path, (*overrides, *_isolation(config, run_dir)), str(Path(scratch, "trace.json")), steps)
+        if arguments is not None:
+            plan = replace(
+                plan,
+                overrides=tuple(overrides),
+                arguments=tuple(arguments),
+                included=tuple(included),
+                run_dir=str(run_dir),
+            )
         try:
-            first = traced("1/4 training straight through", plan)
+            if (first := traced("1/4 training straight through", plan)).has_supervisor:
+                first = traced("1/4 training straight through", plan := replace(plan, has_supervisor=True))
             coverage = _coverage(first)
             plan = replace(plan, begin=first.first_step, end=first.planned_end)
             second = traced("2/4 training straight through again", plan)
             findings = comparison.of_repeats(first, second, config.validate.monitor, coverage)
+            if arguments is not None:
+                findings = replace(findings, job="supervisor" if plan.has_supervisor else "script")
             if findings.verdict != "exact":
                 return findings
             stopped = traced(f"3/4 training up to a stop at step {coverage.stop}", replace(plan, stop=coverage.stop))

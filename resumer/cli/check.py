@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import click
 
-from resumer.cli import configuring
+from resumer.cli import configuring, run
 
 
 @click.command("check", cls=configuring.TakesOverrides)
@@ -18,11 +18,19 @@ from resumer.cli import configuring
     metavar="N",
     help="Steps to train. By default a little over two epochs if that takes seconds, and 12 at the least.",
 )
+@click.option("--include", multiple=True, metavar="PACKAGE", help="For a script, as for `resumer run`.")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def command(
-    config: str | None, config_option: str | None, overrides: tuple[str, ...], steps: int | None, as_json: bool
+    config: str | None,
+    config_option: str | None,
+    overrides: tuple[str, ...],
+    steps: int | None,
+    include: tuple[str, ...],
+    arguments: tuple[str, ...],
+    as_json: bool,
 ) -> None:
-    """Prove that a job resumes exactly, or name what does not.
+    """Prove that a config or a script resumes exactly, or name what does not.
 
     Trains for a few steps in a scratch folder: twice straight through, and once with a stop and a resume in a new
     process. The run folder and the mirror are not touched. Exits with 0 only if all three are identical.
@@ -30,15 +38,22 @@ def command(
     \b
     Example:
       resumer check configs/digits.yaml -o train.workers=2
+      resumer check train.py -- --lr 0.1
     """
     from rich.console import Console
 
     from resumer.check import advice, report, trials
 
     path = configuring.config_path(config, config_option)
+    if is_script := path.endswith(".py"):
+        run.check_script(path)
+    elif arguments or include:
+        raise click.UsageError("only a script takes --include and further arguments; an override is -o key=value")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch folder goes
     with Console(stderr=True, quiet=not sys.stderr.isatty()).status("") as status:
-        findings = trials.check(path, overrides, steps, announce=status.update)
+        findings = trials.check(
+            path, overrides, steps, status.update, arguments=arguments if is_script else None, included=include
+        )
     if as_json:
         click.echo(json.dumps(asdict(findings) | {"remedies": advice.remedies(findings)}, indent=2))
     else:

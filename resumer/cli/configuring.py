@@ -12,11 +12,12 @@ class TakesOverrides(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         spelt_out: list[str] = []
+        args, after_dashes = (args[: args.index("--")], args[args.index("--") :]) if "--" in args else (args, [])
         for argument in args:
             follows_override = spelt_out[-2:-1] in (["-o"], ["--override"])
             is_one_too = "=" in argument and not argument.startswith("-") and not os.path.isfile(argument)
             spelt_out += ["-o", argument] if follows_override and is_one_too else [argument]
-        return super().parse_args(ctx, spelt_out)
+        return super().parse_args(ctx, spelt_out + after_dashes)
 
 
 def config_arguments(command: Callable[..., Any]) -> Callable[..., Any]:

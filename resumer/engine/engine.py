@@ -395,7 +395,9 @@ class Engine:
             self._saver.requested |= self._saver.differs_from_resumed()
 
     def _view(self) -> RunView:
-        return RunView(self._progress, self._parts.capture)
+        return RunView(
+            self._progress, self._parts.capture, self.live.objects, partial(self.stops.request, "request_stop")
+        )
 
     @property
     def _holds_other_weights(self) -> bool:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # the launcher does without Paddle
     from resumer.checkpoint.progress import Progress
     from resumer.data.batches import Batch
     from resumer.data.feed import Feed
+    from resumer.state.objects import Objects
     from resumer.state.part import Captured
 
 
@@ -20,10 +21,12 @@ class RunView:
     progress: Progress
     capture: Callable[[], Captured]
     """Gives all that a checkpoint would hold just now."""
+    objects: Objects
+    request_stop: Callable[[], None]
 
 
 class Observer:
-    """It changes nothing. Override the events that you need."""
+    """It changes nothing, but may ask for a stop. Override the events that you need."""
 
     def on_start(self, run: RunView) -> None:
         """Once the front end has dealt with a restore: at the start, and after a rollback."""

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from resumer.errors import ConfigError
 from resumer.script.loops import LOOPS
 from resumer.script.rewriting import NAME, Rewriter
 
@@ -100,7 +101,7 @@ def as_main(script: str, is_module: bool, arguments: Sequence[str]) -> tuple[Cod
 def _spec_of(module: str) -> ModuleSpec:
     spec = importlib.util.find_spec(module)
     if spec is None or not (spec.origin or spec.submodule_search_locations):
-        raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+        raise ConfigError(f"there is no module {module} in the working folder or on Python's path")
     return _spec_of(f"{module}.__main__") if spec.submodule_search_locations is not None else spec
 
 

@@ -48,7 +48,7 @@ class Notes:
         self._guesses: Counter[Any] = Counter()
         self._trained: set[Any] = set()
         self._parents: set[str] = set()  # of loops in which the run can be saved
-        self._told: set[str] = set()
+        self.lost: set[str] = set()
         self.why_not: dict[str, str] = {}  # by the name of a loop in which the run cannot be saved
 
     @staticmethod
@@ -132,8 +132,8 @@ class Notes:
             made_anew = {change.name for change in self._changes_since_top(each)} if inner else set()
             dead = {name for below in level.chain[len(each.chain) - 1 :] for name in below.site.set_before_use}
             losses = [loss for loss in each.tracker.losses if self._matters(loss, dead, made_anew)]
-            if new := [loss for loss in losses if loss.name not in self._told]:
-                self._told |= {loss.name for loss in new}
+            if new := [loss for loss in losses if loss.name not in self.lost]:
+                self.lost |= {loss.name for loss in new}
                 lines = [f"  {loss.name} {loss.problem}" for loss in new[:8]]
                 self._warn(
                     "\n".join(

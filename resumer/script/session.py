@@ -49,6 +49,7 @@ class Session:
         self._finder = modules.Finder(included, self._hooks)
         self.nest: Nest | None = None
         self.has_own_supervisor = False
+        self.on_own_supervisor: Callable[[], None] = lambda: None
 
     def _start_seed(self) -> int:
         salt = self._own_seeds.salt() if self._is_notebook else ""
@@ -126,6 +127,7 @@ class Session:
         self.has_own_supervisor = True
         LOOPS.stand_aside()
         self._patches.undo()
+        self.on_own_supervisor()
         kind = "Trainer" if hasattr(front_end, "train_step") else "Supervisor"
         print(f"this script has a {kind}, which resumes by itself; it runs as it would under python", file=sys.stderr)
 

@@ -99,9 +99,13 @@ class Objects(Part):
         values |= {"state_homes": writer.homes, "objects": self.tracker.records(writer, self._final)}
         return Captured(values, needs_format_2=writer.has_tags or bool(values["objects"]))
 
+    @property
+    def trackers(self) -> list[Tracker]:
+        return [self.tracker, *self._others]
+
     def tell_of_losses(self) -> None:
         """After a save."""
-        for each in (self.tracker, *self._others):
+        for each in self.trackers:
             each.tell_of_losses()
 
     def keep(self) -> Callable[[], Any]:
@@ -162,7 +166,7 @@ class Objects(Part):
 
     def leave(self) -> None:
         if hasattr(self, "tracker"):
-            for each in (self.tracker, *self._others):
+            for each in self.trackers:
                 each.leave()
 
 

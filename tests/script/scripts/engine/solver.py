@@ -54,7 +54,7 @@ class Solver:
             if epoch == 1:
                 self.optimizer = paddle.optimizer.Momentum(0.05, parameters=self.model.parameters())
             before = self.run_epoch(valid, False)
-            scores.append(before + self.run_epoch(train, True))
+            scores.append(self.run_epoch(train, True) + before)
             if scores[-1] == min(scores):
                 self.best = copy.deepcopy(self.model)
             self.bad += 1

@@ -1,0 +1,62 @@
+"""What a check records of a Trainer in particular."""
+
+import sys
+from types import FunctionType
+from typing import Any
+
+from resumer.check import planning
+from resumer.check.fingerprints import fingerprint, walk
+from resumer.check.trace import Assignment, Print
+from resumer.check.tracer import Tracer, followed_by, tensors_of
+from resumer.state.part import Captured
+from resumer.state.walk.kinds import own_dict
+from resumer.trainer import Trainer, construction_of
+
+
+class TrainerTracer(Tracer):
+    state_name = "self.state"
+
+    def __init__(self, assignment: Assignment, trainer: Trainer) -> None:
+        super().__init__(assignment)
+        self._trainer, self._construction = trainer, construction_of(trainer)
+        self._construction.probe.observers.append(self)
+        self._construction.probe.validation_batches = planning.VALIDATION_BATCHES
+        self.validate_also_at = self._construction.probe.validate_also_at
+
+    def _out_of_reach(self) -> dict[str, Print]:
+        """What a checkpoint's walk does not follow: private attributes, globals, closures, and what is too large."""
+        built, baseline = self._construction.built, self._construction.built.live.objects.tracker.baseline
+        owners = {"self": self._trainer} | {type(each).__name__: each for each in built.callbacks.values()}
+        roots = {
+            f"{o}.{name}": v for o, owner in owners.items() for name, v in own_dict(owner).items() if name[0] == "_"
+        }
+        roots |= _shared_by(type(self._trainer), type(built.train_data.dataset))
+        followed = followed_by(baseline)
+        found = dict(walk(roots, skipping=followed))
+        for node in baseline.nodes.values():
+            found |= dict(walk({node.name: node.value}, followed)) if type(node.value) is FunctionType else {}
+        return found | {node.name: fingerprint(node.value) for node in baseline.unwatched}
+
+    def _attributes(self, captured: Captured) -> dict[str, Print]:
+        trainer, built = self._trainer, self._construction.built
+        recipes = {name: r for name, r in (("train_data()", built.train_data), ("val_data()", built.val_data)) if r}
+        datasets = {name: recipe.dataset for name, recipe in recipes.items()}
+        samplers = {f"{name}.sampler": recipe.sampler for name, recipe in recipes.items()}
+        own = {f"self.{name}": value for name, value in vars(trainer).items()}
+        callbacks = {type(callback).__name__: callback for callback in built.callbacks.values()}
+        roots = datasets | samplers | callbacks | own
+        roots |= _shared_by(type(trainer), *map(type, datasets.values()))
+        saved = dict(walk({"self.state": trainer.state})) | tensors_of(captured)
+        self.trace.saved = sorted({*self.trace.saved, *saved, *built.live.objects.restored_names})
+        return dict(walk(roots, skipping={id(trainer.state), *map(id, built.live.layers.tensors().values())})) | saved
+
+
+def _shared_by(*classes: type) -> dict[str, Any]:
+    """Class attributes and module globals of the user's classes, where counters and generators hide too."""
+    found: dict[str, Any] = {}
+    for kind in (base for each in classes for base in each.__mro__):
+        if kind.__module__.partition(".")[0] not in ("resumer", "paddle", *sys.stdlib_module_names):
+            module = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
+            for owner, names in ((kind.__name__, vars(kind)), (kind.__module__, module)):
+                found |= {f"{owner}.{name}": value for name, value in names.items() if not name.startswith("__")}
+    return found
