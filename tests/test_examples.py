@@ -5,16 +5,14 @@ import json
 import os
 import runpy
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from jupyter_client.manager import KernelManager
 
 import resumer
 from resumer.launch.loading import trainer_class
-from tests import processes, toy
+from tests import kernels, processes, toy
 from tests.processes import ROOT
 from tests.toy import assert_same_run, rows
 
@@ -87,31 +85,13 @@ def test_scripts_with_their_own_loop(tmp_path, name, loss):
 def test_the_notebook_in_a_real_kernel_interrupted_and_run_again(tmp_path):
     cells = json.loads((ROOT / "examples/notebook.ipynb").read_text(encoding="utf-8"))["cells"]
     define, run = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    kernel = KernelManager(transport="ipc", ip=str(tmp_path / "k")) if os.name == "posix" else KernelManager()
-    kernel.kernel_spec.argv[0] = sys.executable
-    kernel.start_kernel(cwd=tmp_path)
-    client = kernel.client()
-    client.start_channels()
-
-    def outcome():
-        while (reply := client.get_shell_msg(timeout=120))["msg_type"] != "execute_reply":
-            pass
-        return reply["content"].get("ename", reply["content"]["status"])
-
-    try:
-        client.wait_for_ready(120)
-        client.execute(define)
-        assert outcome() == "ok"
-        client.execute(run, stop_on_error=False)
+    with kernels.started(tmp_path) as kernel:
+        kernel.run(define)
+        kernel.send(run)
         metrics = Path("runs/notebook/metrics.jsonl")
         processes.wait_for(lambda: metrics.exists() and metrics.stat().st_size)
-        kernel.interrupt_kernel()
-        assert outcome() == "KeyboardInterrupt"
+        kernel.interrupt()
+        assert kernel.outcome() == "KeyboardInterrupt"
         assert 0 < resumer.latest_checkpoint("runs/notebook").step < 2000
-        for code in (run, run.replace("runs/notebook", "straight")):
-            client.execute(code)
-            assert outcome() == "ok"
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)
+        kernel.run(run, run.replace("runs/notebook", "straight"))
     assert_same_run("runs/notebook", "straight")

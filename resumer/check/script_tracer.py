@@ -82,7 +82,8 @@ def _redirected(assignment: Assignment, tracer: Tracer) -> Iterator[None]:
             config.train.model_copy(update={"time_limit": None}),
         )
         config = config.model_copy(update={"run_dir": assignment.run_dir, "checkpoint": checkpoint, "train": train})
-        initialise(engine, config, *arguments, **keywords | {"observers": [tracer]})
+        keywords["observers"] = [tracer]
+        initialise(engine, config, *arguments, **keywords)
 
     patches.set(Engine, "__init__", redirected)
     try:
