@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= .venv-torch/bin/python
 
-.PHONY: demo test test-2.6 test-published test-windows lint benchmark campaign
+.PHONY: demo test test-2.6 test-mounts test-published test-windows lint benchmark campaign
 
 demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# Trains on FUSE mounts of a bucket. Needs /dev/fuse, and fusermount3, s3fs, rclone and weed on the path.
+test-mounts: .venv/.dev
+	$(BIN)/pytest -m mount
 
 # Downloads a model of 91 MB, and takes about ten minutes.
 test-published: .venv/.dev

@@ -13,7 +13,7 @@ from tests.mirror import servers
 from tests.mirror.mirrors import lose, set_aside, train
 from tests.runfolder.test_disk_faults import rewind
 
-pytestmark = pytest.mark.xdist_group("seaweedfs")  # it is slow to start
+pytestmark = pytest.mark.mount
 
 
 def s3fs(server):

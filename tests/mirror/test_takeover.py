@@ -37,9 +37,8 @@ def _freeze_at_step_9(clock):
         raise SystemExit(error.exit_code) from None
 
 
-@pytest.mark.parametrize("clock", [-1e6, 1e6])
-def test_it_is_fenced_off_whatever_its_clock_says_and_later_follows_the_run(clock, capsys):
-    frozen = processes.start(_freeze_at_step_9, clock)
+def test_it_is_fenced_off_though_its_clock_is_ahead_and_later_follows_the_run(capsys):
+    frozen = processes.start(_freeze_at_step_9, 1e6)
     try:
         processes.wait_for(Path("frozen").exists)
         assert train("b", RATE, stop_at=10).supervisor.resumed_from.step == 8

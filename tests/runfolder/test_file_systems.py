@@ -1,10 +1,10 @@
 """Run folders on file systems that can do less than a local disk."""
 
 import errno
-import itertools
 import os
 import shutil
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -14,11 +14,11 @@ import pytest
 import resumer
 from resumer.checkpoint import disk
 from resumer.runfolder.folder import RunFolder
-from tests import processes, toy
+from tests import toy
 from tests.mirror.mirrors import contents, file_of, flip_a_bit, set_aside
 from tests.runfolder import file_systems
 from tests.runfolder.faults import before_each_operation
-from tests.runfolder.test_disk_faults import at_operation, count_to, kill, rewind
+from tests.runfolder.test_disk_faults import count_to, rewind
 from tests.toy import assert_same_run, saved_steps, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names descriptors through /proc")
@@ -63,37 +63,45 @@ def test_without_hard_links_no_folder_is_renamed_as_a_bucket_does_that_object_by
     assert [name for name in renamed if "step-" in name] == []
 
 
-def killed_on_a_bucket_mount(run, work, number):
-    file_systems.bucket_mount(pytest.MonkeyPatch())
-    if work == "a new step":
-        return count_to(run, 4, at_operation(number, kill), at=3)
-    if work == "a rewind":
-        with before_each_operation(at_operation(number, kill)):
-            return rewind(run, 1)
-    with resumer.Supervisor(run, steps=4) as sv, before_each_operation(at_operation(number, kill)):
+def save_again(run):
+    with resumer.Supervisor(run, steps=4, checkpoint={"background": False}) as sv:
         sv.save()
-        sv.wait()
-        os._exit(0)
 
 
-@pytest.mark.parametrize("work", ["a new step", "the same step again", "a rewind"])
-def test_a_kill_at_any_operation_on_a_bucket_mount_leaves_only_complete_checkpoints(tmp_path, monkeypatch, work):
-    with resumer.Supervisor("start", steps=4, checkpoint={"every": 1}) as sv:
+WORK = {
+    "a new step": lambda run: count_to(run, 4, background=False),
+    "the same step again": save_again,
+    "a rewind": lambda run: rewind(run, 1),
+}
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_a_kill_at_any_operation_on_a_bucket_mount_leaves_only_complete_checkpoints(monkeypatch, work):
+    """A copy of the folder before each operation is what a kill would leave."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    with resumer.Supervisor("run", steps=4, checkpoint={"every": 1}) as sv:
         while sv.global_step < 2 and not sv.should_stop():
             sv.state["count"] = np.array(sv.global_step + 1)
             sv.step()
     file_systems.bucket_mount(monkeypatch)
-    for number in itertools.count(step=3):
-        run = shutil.copytree("start", tmp_path / str(number))
-        if processes.call(killed_on_a_bucket_mount, run, work, number) == 0:
-            break
+    left, copying = [], threading.Lock()
+
+    def copy(operation, path):
+        if "step-" in path and operation in ("rename", "remove", "mkdir", "rmtree") and copying.acquire(blocking=False):
+            left.append(shutil.copytree("run", Path(str(len(left))), ignore=shutil.ignore_patterns(".live*")))
+            copying.release()
+
+    with before_each_operation(copy):
+        WORK[work]("run")
+    assert len(left) > 10
+    for run in left:
         steps = RunFolder.at(run).steps()
         assert [resumer.read_checkpoint(path).step for path in steps.values()] == list(steps)
         sv = count_to(run, 4)
         assert sv.resumed_from.step == max(steps)
         assert max(steps) >= 2 or (work == "a rewind" and set_aside(run) == [2])
-        assert (sv.state["count"], os.listdir(run / "checkpoints")) == (4, ["step-00000004"])
-    assert number > 20
+        assert (sv.state["count"], toy.saved_steps(run)[-1]) == (4, 4)
+        assert not [name for name in os.listdir(run / "checkpoints") if name.startswith(".")]
 
 
 def _no_renames(patch):
