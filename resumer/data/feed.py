@@ -14,7 +14,7 @@ from resumer.data.epoch_start import EpochStart
 from resumer.data.generators import OwnGenerators
 from resumer.data.workers import Workers
 from resumer.errors import ConfigError
-from resumer.state import tracker
+from resumer.state import memory, tracker
 from resumer.state.objects import Objects
 from resumer.state.part import Remark
 from resumer.state.stateful import has_state, set_state
@@ -269,13 +269,13 @@ class Feed:
         else:
             indices = self._sampled.batches(at) if self._sampled else orders.computed(recipe, at)
             work, tasks = self.loader.load, _tasks(at._replace(state=None), indices)
-        batches = (work(*task) for task in tasks)
+        batches = (memory.on_the_cpu(work, *task) for task in tasks)
         try:
             if self._workers.count:
                 with self._epoch_start.shown() if self._epoch_start else nullcontext():
                     batches = self._workers.results(work, tasks)
             elif bring_back and isinstance(work, streams.StreamReader):
-                work.open()
+                memory.on_the_cpu(work.open)
             if bring_back:
                 bring_back()
             for batch in iter(lambda: next(batches, None), None):

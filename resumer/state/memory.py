@@ -57,6 +57,14 @@ def current_place() -> Any:
     return paddle.framework._current_expected_place_()
 
 
+def on_the_cpu(work: Callable[..., Any], *arguments: Any) -> Any:
+    """As a data worker does it. A device has other generators, and would be waited for with each sample."""
+    if isinstance(current_place(), paddle.CPUPlace):
+        return work(*arguments)
+    with paddle.base.framework._dygraph_place_guard(paddle.CPUPlace()):
+        return work(*arguments)
+
+
 def checksum(tensors: Iterable[paddle.Tensor]) -> str:
     """Of all their bytes."""
     digest = xxhash.xxh3_64()

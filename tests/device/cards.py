@@ -49,5 +49,5 @@ def extra_memory(work):
 
 def occupy(share):
     """A tensor that takes this share of the card's memory."""
-    total = counter("capacity").value if KIND == "fake" else paddle.device.get_device_properties().total_memory
+    total = counter("capacity").value if KIND == "fake" else paddle.device.cuda.get_device_properties().total_memory
     return paddle.empty([int(total * share)], "uint8")

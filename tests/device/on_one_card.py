@@ -116,7 +116,7 @@ def test_a_buffer_of_any_type_comes_back(tmp_path, dtype):
 
 @pytest.mark.parametrize(("first", "then"), [(KIND, "cpu"), ("cpu", KIND)])
 def test_a_checkpoint_moves(tmp_path, capsys, first, then):
-    settings = [SHORT, "train.ema={decay: 0.9}", "model.dropout=0", "data.augment=false"]
+    settings = [SHORT, "train.ema={decay: 0.9}", "model.dropout=0"]
     train(tmp_path / "stayed", *settings, f"device={first}")
     train(tmp_path / "moved", *settings, f"device={first}", stop_at=7)
     train(tmp_path / "moved", *settings, f"device={then}")
@@ -234,7 +234,7 @@ def test_an_own_loop_waits_only_for_the_guard(tmp_path, way, waits):
         model = toy.Net()
         optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
         with resumer.Supervisor(tmp_path, model=model, optimizer=optimizer, **QUIET) as sv:
-            for x, y, _ in sv.batches(toy.Samples(augment=False), 8):
+            for x, y, _ in sv.batches(toy.Samples(), 8):
                 loss = F.cross_entropy(model(x), y)
                 if way == "minimize":
                     sv.minimize(loss)

@@ -29,9 +29,6 @@ class Cast(toy.Toy):
         cards.allow_casts()
         return Gained()
 
-    def train_data(self):
-        return toy.Samples(augment=False)
-
     def train_step(self, batch):
         return F.cross_entropy(self.model(batch[0]), batch[1])
 
@@ -39,7 +36,9 @@ class Cast(toy.Toy):
 class PictureSamples(toy.Samples):
     def __getitem__(self, index):
         picture = ToTensor()(np.full((2, 3, 1), index, "uint8"))
-        return picture.flatten() + paddle.rand([6]), self.y[index], index
+        noise = paddle.rand([6])
+        assert noise.place.is_cpu_place()  # a real card draws other numbers, which the test device does not
+        return picture.flatten() + noise, self.y[index], index
 
 
 class Pictures(toy.Toy):
