@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks import scripts
 from benchmarks.commands import YARDSTICK, seeing
 from benchmarks.measuring import in_new_process
 
@@ -130,6 +131,29 @@ def loop(bench: Bench) -> Iterator[Row]:
         yield Row(f"1,000 MLP steps, {name.title()}", times[name][0], "a bare loop", times[name][1], 1.05)
     fit_beside_trainer = times["fit"][0] / times["fit"][1] * times["trainer"][1]  # the bare loop is the yardstick
     yield Row("1,000 MLP steps, Trainer", times["trainer"][0], "`paddle.Model.fit`", fit_beside_trainer, 1)
+
+
+@part
+def objects(bench: Bench) -> Iterator[Row]:
+    times = in_new_process("benchmarks.objects:large_data", bench.folder, bench.repeats)
+    for name, what in [("records", "a million records"), ("arrays", "10 GB of arrays")]:
+        for index, moment in enumerate(("Start", "Save")):
+            yield Row(f"{moment} with {what}", times[name][index], "1,000 records", times["small"][index])
+    ours, theirs = in_new_process("benchmarks.objects:replay_buffer", f"{bench.folder}/buffer")
+    yield Row("Save of a million transitions in `state`", ours, "`paddle.save`", theirs)
+
+
+@part
+def script(bench: Bench) -> Iterator[Row]:
+    times = scripts.compare(Path(bench.folder), bench.repeats)
+    for name, what, target in [
+        ("loader", "4,000 MLP steps from a `DataLoader`", 1.1),
+        ("slices", "4,000 MLP steps from arrays", 1.1),
+        ("never trains", "a loop that never trains", 1.05),
+    ]:
+        yield Row(f"`resumer run`, {what}", times[name][0], "`python`", times[name][1], target)
+    loaded, needed = scripts.loads_after_a_late_stop(Path(bench.folder))
+    yield Row("… loaded by a resume at step 3,990", loaded, "the last ten batches", needed, 1, "samples")
 
 
 @on_request

@@ -1,0 +1,78 @@
+"""What `resumer run` costs beside plain `python`. The times are those of complete processes."""
+
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MLP = """
+import numpy as np, paddle, paddle.nn.functional as F
+rng = np.random.default_rng(0)
+x, y = rng.standard_normal((32000, 784), "float32"), rng.integers(10, size=32000)
+model = paddle.nn.Sequential(paddle.nn.Linear(784, 128), paddle.nn.ReLU(), paddle.nn.Linear(128, 10))
+optimizer = paddle.optimizer.Adam(1e-3, parameters=model.parameters())
+class Pairs(paddle.io.Dataset):
+    def __len__(self): return len(x)
+    def __getitem__(self, index):
+        global loads
+        loads += 1
+        return x[index], y[index]
+loads = 0
+for epoch in range(8):
+    for {batches}:
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+"""
+SCRIPTS = {
+    "loader": MLP.replace("{batches}", "images, labels in paddle.io.DataLoader(Pairs(), batch_size=64, shuffle=True)"),
+    "slices": MLP.replace(
+        "{batches}:",
+        "rows in np.random.permutation(32000).reshape(-1, 64):\n"
+        "        images, labels = paddle.to_tensor(x[rows]), paddle.to_tensor(y[rows])",
+    ),
+    "never trains": """
+import re, paddle
+def tokens(line):
+    found = []
+    for word in line.split():
+        found.append(re.sub(r"\\W", "", word))
+    return found
+total = 0
+for number in range(1_500_000):
+    total += len(tokens(f"line {number} of the text, once more"))
+""",
+}
+
+
+def _seconds(command: list[str], folder: Path) -> float:
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *command], cwd=folder, check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def compare(folder: Path, repeats: int) -> dict[str, tuple[float, float]]:
+    """For each script, the shortest time under `resumer run` and under `python`, which take turns."""
+    times = {}
+    for name, source in SCRIPTS.items():
+        (folder / "train.py").write_text(source)
+        commands = (["-m", "resumer", "run", "train.py"], ["train.py"])
+        ours, plain = zip(*([_seconds(command, folder) for command in commands] for _ in range(repeats)), strict=True)
+        times[name] = min(ours), min(plain)
+    return times
+
+
+def loads_after_a_late_stop(folder: Path) -> tuple[int, int]:
+    """The samples that a resume ten batches before the end loads, and those of these batches."""
+    stop = "        if loads == 3990 * 64: os.kill(os.getpid(), signal.SIGTERM)\n"
+    counting = "import atexit, itertools, os, signal\nos.loads = itertools.count()  # where no checkpoint reaches\n"
+    counting += "atexit.register(lambda: print(next(os.loads)))\n"
+    source = SCRIPTS["loader"].replace("loads += 1", "loads += 1; next(os.loads)")
+    (folder / "train.py").write_text(counting + source + stop)
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    command = [sys.executable, "-m", "resumer", "run", "train.py"]
+    starts = [subprocess.run(command, cwd=folder, capture_output=True, text=True) for _ in range(2)]
+    assert [start.returncode for start in starts] == [143, 0], starts
+    return int(starts[1].stdout.split()[-1]), 10 * 64
