@@ -5,11 +5,14 @@ It is imported before the script has imported NumPy.
 
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import FrameType
 from typing import Any
 
+from resumer.script import modules
 from resumer.script.patching import Patches
 
 _OURS = "resumer.data.seeding"
@@ -38,17 +41,37 @@ class OwnSeeds:
         patches.set(owner, "seed", noting)
 
 
+class _Entropy:
+    """Follows the global generator, but does not draw from it: a mere copy of a generator asks for entropy too."""
+
+    def __init__(self) -> None:
+        self._state, self._asked = 0, Counter[str]()
+
+    def bits(self, count: int, caller: FrameType) -> int:
+        if (state := hash(random.getstate()[1])) != self._state:
+            self._state, self._asked = state, Counter()
+        self._asked[name := f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"] += 1
+        return random.Random(f"{state} {name} {self._asked[name]}").getrandbits(count)
+
+
 def seed_new_generators(patches: Patches) -> None:
-    """`default_rng()` would take its seed from the system, and so differ at every start."""
+    """One without a seed, such as a Gym environment's, would take it from the system, and so differ at every start."""
     import numpy as np
 
-    make = np.random.default_rng
+    make, start, entropy = np.random.default_rng, random.Random.__init__, _Entropy()
 
     @wraps(make)
     def default_rng(seed: Any = None) -> Any:
         return make(np.random.randint(2**31, size=4) if seed is None else seed)
 
+    @wraps(start)
+    def started(generator: random.Random, x: Any = None) -> None:
+        is_unseeded = x is None and modules.is_rewritten(sys._getframe(1).f_globals)  # tempfile's must stay so
+        start(generator, entropy.bits(128, sys._getframe(1)) if is_unseeded else x)
+
     patches.set(np.random, "default_rng", default_rng)
+    patches.set(np.random.bit_generator, "randbits", lambda count: entropy.bits(count, sys._getframe(1)))
+    patches.set(random.Random, "__init__", started)
 
 
 @contextmanager

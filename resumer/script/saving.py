@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import paddle
+
 from resumer.checkpoint import fit
 from resumer.checkpoint.fit import Difference
 from resumer.config.edits import Edit
@@ -26,9 +28,10 @@ class Tensors(Part):
 
     def __init__(self, level: Level, generators: Kind, updates: Updates, is_chief: bool) -> None:
         self.models, self.optimizers = variables.models_and_optimizers(level.frame, generators)
-        self.layers = layers = Layers({} if updates.program is not None else self.models, {})
-        if updates.program is not None:
-            self._parts = Parts(LiveProgram(updates.program, ()))
+        programs = [] if paddle.in_dynamic_mode() else updates.programs
+        self.layers = layers = Layers({} if programs else self.models, {})
+        if programs:
+            self._parts = Parts(LiveProgram(programs[0], (), programs[1:]))
             return
         parameters = layers.parameters()
         live = {name: LiveOptimizer(name, optimizer, parameters) for name, optimizer in self.optimizers.items()}

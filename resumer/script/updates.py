@@ -14,11 +14,25 @@ from paddle.optimizer import Optimizer
 from resumer.script.patching import Patches
 from resumer.state import readings
 from resumer.state.optimizers import rate_of
+from resumer.state.program import is_started
+
+
+def _sort_slots(optimizer: Any) -> None:
+    """A resume makes them in another order, which would show in the bytes of the script's own file."""
+    for holder in (optimizer._accumulators, *optimizer._accumulators.values(), optimizer._master_weights):
+        for name in sorted(holder):
+            holder[name] = holder.pop(name)
 
 
 class Step(NamedTuple):
     metrics: dict[str, float]
     rates: dict[Any, float]  # by optimizer
+
+
+class _Static(NamedTuple):
+    program: Any
+    optimizer: Any
+    loss: Any
 
 
 class Updates:
@@ -27,12 +41,16 @@ class Updates:
     def __init__(self, on_backward: Callable[[], None], on_update: Callable[[], None]) -> None:
         self._on_backward, self._on_update = on_backward, on_update
         self.has_optimizer = False
-        self.program: Any = None  # the static one that an optimizer was added to
-        self._static: tuple[Any, Any] = None, None  # that optimizer, and its loss
+        self._static: dict[int, _Static] = {}  # by the id of the Program
         self._losses: list[Any] = []
         self._rates: dict[Any, float] = {}
         self._scaled: tuple[Any, Any] = None, None
         self._passes, self._has_had_backward = 0, False
+
+    @property
+    def programs(self) -> list[Any]:
+        """The static ones that an optimizer was added to, and that were started. A GAN has several."""
+        return [each.program for each in self._static.values() if is_started(each.program)]
 
     def listen(self, patches: Patches, optimizers_exist: bool) -> None:
         self._patches, self.has_optimizer = patches, optimizers_exist
@@ -42,6 +60,7 @@ class Updates:
             self._listen_to(cls)
         patches.tell(paddle.Tensor, "backward", self._backward)
         patches.tell(paddle.autograd, "backward", lambda *_, **__: self._backward(None))
+        patches.tell(Optimizer, "state_dict", _sort_slots)
         self._listen_to_scaler()
         self._listen_to_executor()
 
@@ -79,7 +98,8 @@ class Updates:
         if paddle.in_dynamic_mode():
             self._update(optimizer)
         else:
-            self.program, self._static = paddle.static.default_main_program(), (optimizer, loss)
+            program = loss.block.program
+            self._static[id(program)] = _Static(program, optimizer, loss)
 
     def _listen_to_scaler(self) -> None:
         scale = paddle.amp.GradScaler.scale
@@ -98,10 +118,10 @@ class Updates:
         def noting(
             executor: Any, program: Any = None, feed: Any = None, fetch_list: Any = None, *a: Any, **k: Any
         ) -> Any:
-            optimizer, loss = self._static
             given = paddle.static.default_main_program() if program is None else getattr(program, "_program", program)
-            if given is not self.program or sys._getframe(1).f_globals.get("__name__") == run.__module__:
+            if id(given) not in self._static or sys._getframe(1).f_globals.get("__name__") == run.__module__:
                 return run(executor, program, feed, fetch_list, *a, **k)
+            _, optimizer, loss = self._static[id(given)]
             rate = optimizer._learning_rate
             self._rates[optimizer] = float(rate() if callable(rate) else rate)
             self._passes += 1

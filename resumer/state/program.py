@@ -5,6 +5,7 @@ A Program has only generated names, and building it again in one process moves t
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -26,14 +27,14 @@ _RATE = re.compile(r"learning_rate_\d+")
 
 
 class LiveProgram(Part):
-    """A Program's weights and optimizer slots."""
+    """A Program's weights and optimizer slots, with those of `others` that are trained beside it."""
 
-    def __init__(self, program: Any, tracked: Sequence[str]) -> None:
+    def __init__(self, program: Any, tracked: Sequence[str], others: Sequence[Any] = ()) -> None:
         if not isinstance(program, paddle.static.Program):
             raise ConfigError(f"program must be a paddle.static.Program, not {type(program).__name__}")
         self._program, self._tracked = program, tracked
         self.scheduler = getattr(program, "lr_scheduler", None)
-        persistable = [value for value in program.list_vars() if value.persistable and _is_named_tensor(value)]
+        persistable = [value for each in (program, *others) for value in _persistable(each)]
         variables = {value.name: value for value in persistable if not _RATE.fullmatch(value.name)}  # a setting
         scope = paddle.static.global_scope()
         if missing := [name for name in variables if scope.find_var(name) is None]:
@@ -109,6 +110,16 @@ class LiveProgram(Part):
         return []
 
 
+def _persistable(program: Any) -> list[Any]:
+    return [value for value in program.list_vars() if value.persistable and _is_named_tensor(value)]
+
+
+def is_started(program: Any) -> bool:
+    """Whether its startup program has run."""
+    scope = paddle.static.global_scope()
+    return all(scope.find_var(value.name) is not None for value in _persistable(program))
+
+
 def _typed(place: Any) -> Any:
     """A scope's tensor tells its place in a form that its own `set` does not take."""
     if place.is_gpu_place():
@@ -157,6 +168,10 @@ def _structural_names(variables: list[str], parameters: list[str]) -> dict[str, 
         for name, found in own.items()
     }
     slots = {name: re.sub(r"_\d+(?=_|$)", "", name.removeprefix(owner + "_")) for name, owner in owners.items()}
+    namesakes: Counter[tuple[str, str]] = Counter()  # two optimizers may train one parameter
+    for name in sorted(owners, key=lambda name: (len(name), name)):
+        namesakes[key := (owners[name], slots[name])] += 1
+        slots[name] += f"_{namesakes[key]}" if namesakes[key] > 1 else ""
     return {name: f"model/{plain[name]}" for name in own} | {
         name: f"optimizer/{plain[owner]}/{slots[name]}" for name, owner in owners.items()
     }

@@ -23,6 +23,6 @@ def test_a_stop_a_kill_and_a_second_stop_change_nothing(tmp_path, script):
     assert_same_end(folder, tmp_path / "straight")
     assert last.passes <= straight.passes - 5 and "edited" not in last.out
     again = run(folder, script)
-    assert (result(again), again.passes <= (script == "static.py"), again.warnings) == (result(straight), True, [])
+    assert (result(again), again.passes <= script.startswith("static"), again.warnings) == (result(straight), True, [])
     assert "has already finished" in again.out
     assert_same_end(folder, tmp_path / "straight")

@@ -10,6 +10,8 @@ from common import report
 class Env:
     def __init__(self):
         self.rng = np.random.default_rng()
+        self.wind = np.random.Generator(np.random.PCG64(np.random.SeedSequence()))  # as Gym makes it
+        self.luck, self.noise = random.Random(), np.random.RandomState()
 
     def reset(self):
         self.state, self.left = self.rng.normal(size=2).astype("float32"), random.randint(3, 6)
@@ -17,6 +19,7 @@ class Env:
 
     def step(self, action):
         self.state, self.left = self.state + np.float32(action - 0.5), self.left - 1
+        self.state += np.float32(self.wind.random() + self.luck.random() - self.noise.rand())
         return self.state, -abs(self.state[0]), self.left == 0
 
 
