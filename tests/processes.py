@@ -14,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 IS_WINDOWS = sys.platform == "win32"
-posix_only = pytest.mark.skipif(IS_WINDOWS, reason="Windows lacks these signals, or forks")
+posix_only = pytest.mark.skipif(IS_WINDOWS, reason="Windows lacks these signals, and cannot delete an open file")
 
 # What ends a process at once, and the exit code after it. On Windows, os.kill does so with any number.
 KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL

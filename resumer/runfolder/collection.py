@@ -47,10 +47,8 @@ def _runs_in(path: Path, depth: int) -> Iterator[RunFolder]:
     try:
         names = sorted(os.listdir(path), key=natural_order)
         is_run = bool(_SIGNS.intersection(names)) or _has_checkpoints(path / "checkpoints")
-    except NotADirectoryError:
-        return
-    except OSError:  # it may be a run, and its row will say why that is not known
-        names, is_run = [], True
+    except OSError:  # unless it is a file, it may be a run, and its row will say why that is not known
+        names, is_run = [], not os.path.isfile(path)
     if is_run:
         yield RunFolder.at(path)
     elif depth:

@@ -23,7 +23,7 @@ from resumer.runfolder import curve_files
 from resumer.runfolder.folder import RunFolder
 from tests import toy
 from tests.mirror.mirrors import Faulty, contents, file_of, flip_a_bit, lose, rewind, set_aside, train
-from tests.processes import wait_for
+from tests.processes import posix_only, wait_for
 from tests.runfolder import file_systems
 
 
@@ -106,6 +106,7 @@ def test_a_checkpoint_of_another_path_is_set_aside_and_not_written_over(url):
     assert 8 in set_aside("mirror")
 
 
+@posix_only
 def test_a_slow_upload_survives_retention_and_the_ones_between_are_skipped(url, fault):
     written, is_stuck = [], threading.Event()
 

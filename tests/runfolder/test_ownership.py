@@ -35,6 +35,7 @@ class At:
             self.action()
 
 
+@processes.posix_only
 def test_a_process_whose_folder_was_deleted_leaves_the_next_experiment_alone_and_keeps_its_work(undisturbed):
     before = {}
 
@@ -51,6 +52,7 @@ def test_a_process_whose_folder_was_deleted_leaves_the_next_experiment_alone_and
     assert toy.tensor_bytes(rescued) == toy.tensor_bytes(undisturbed)
 
 
+@processes.posix_only
 def test_a_deleted_folder_is_not_made_again():
     with pytest.raises(resumer.RunInUseError, match="is saved in"):
         train("run", callbacks=[At(17, lambda: shutil.rmtree("run"))])

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import resumer
 from resumer.checkpoint import manifest, stored
+from resumer.wording import quoted
 from tests import processes, toy
 from tests.toy import assert_same_run, saved_steps, train
 
@@ -101,7 +102,7 @@ def test_a_model_that_does_not_fit_is_refused_untouched_with_the_differences(run
     assert refusal.value.exit_code == 3
     assert "head.weight   saved [8, 3]   now [8, 5]" in str(refusal.value)
     assert "optimizer     saved AdamW    now Momentum" in str(refusal.value)
-    assert "-o resume.reinit='[head.*, optimizer]'" in str(refusal.value)
+    assert f"-o resume.reinit={quoted('[head.*, optimizer]')}" in str(refusal.value)
     assert (trainer.model.body.weight.numpy() == trainer._built).all()
     assert contents(run) == before
 

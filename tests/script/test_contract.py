@@ -48,7 +48,7 @@ import common
 os.chdir("engine")
 for step in range(6):
     if step == 4 and not os.path.exists("killed"):
-        open("killed", "w").close(), os.kill(os.getpid(), signal.SIGKILL)
+        open("killed", "w").close(), os.kill(os.getpid(), processes.KILL)
     learn()
 sys.exit(7)
 """
@@ -234,7 +234,7 @@ for step in range(9):
     helper = lambda: step
     learn(next(rows) + helper())
 """
-    ended = run(here, script(here, body), at=4, number=signal.SIGKILL)
+    ended = run(here, script(here, body), at=4, number=processes.KILL)
     assert ended.warnings == [
         f"warning: {here / 'own.py'}:11: this loop changes what cannot be saved, so a resume may differ:"
     ]

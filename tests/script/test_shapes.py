@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests import processes
 from tests.script.running import SCRIPTS, assert_same_end, result, run
 
 SHAPES = sorted(path.name for path in SCRIPTS.glob("*.py") if path.name != "common.py")
@@ -15,7 +16,7 @@ def test_a_stop_a_kill_and_a_second_stop_change_nothing(tmp_path, script):
     assert (len(result(straight)), straight.warnings) == (1, [])
     folder = tmp_path / "disturbed"
     starts = [
-        run(folder, script, at=at, number=n) for at, n in ((4, signal.SIGTERM), (7, signal.SIGKILL), (3, signal.SIGINT))
+        run(folder, script, at=at, number=n) for at, n in ((4, signal.SIGTERM), (7, processes.KILL), (3, signal.SIGINT))
     ]
     assert [start.code for start in starts] == [143, -9, 130], starts
     last = run(folder, script)

@@ -23,6 +23,7 @@ class Limits(NamedTuple):
     bytes: int
 
 
+LOWEST_ID = 2**32 if id(object()) >= 2**32 else 2**16  # where the heap lies low, as under Wine
 ORDINARY, DATA = Limits(50_000, 2**30), Limits(20_000, 64 * 2**20)
 
 
@@ -221,7 +222,7 @@ class Baseline:
     def is_address(self, key: Any) -> bool:
         """Whether a dict's key is the same in every process, as `id(p)` and `p.name` are not."""
         if type(key) is int:
-            return key < 2**32
+            return key < LOWEST_ID
         return atoms.is_atom(key) and not (type(key) is str and (key in self.generated or ".w_" in key or ".b_" in key))
 
     def _is_stranger(self, item: Any) -> bool:

@@ -18,7 +18,7 @@ from resumer.checkpoint.manifest import ITEM_SIZES
 from resumer.checkpoint.values import Tag
 from resumer.state.walk import atoms, columns
 from resumer.state.walk.atoms import ABSENT, UnsavableError
-from resumer.state.walk.baseline import WIDEST, Baseline, Node, Step
+from resumer.state.walk.baseline import LOWEST_ID, WIDEST, Baseline, Node, Step
 from resumer.state.walk.kinds import FACTORIES, TOOL, Kind
 from resumer.state.walk.scope import ARRAY, PLACEHOLDER, TENSOR, for_rebuilding
 
@@ -174,7 +174,7 @@ class Writer:
 
     def _owner(self, key: Any) -> Any:
         """The object whose id or generated name a dict's key is."""
-        if type(key) is int and key >= 2**32 and key in self.baseline.nodes:
+        if type(key) is int and key >= LOWEST_ID and key in self.baseline.nodes:
             return self.baseline.nodes[key].value
         return self.baseline.generated.get(key) if type(key) is str else None
 
