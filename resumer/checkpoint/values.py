@@ -11,12 +11,23 @@ import numpy as np
 
 from resumer.checkpoint.manifest import ITEM_SIZES
 from resumer.checkpoint.tensor_file import Blob
-from resumer.errors import ConfigError
+from resumer.errors import CheckpointError, ConfigError
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[Any, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 _MAX_DEPTH = 150
+MALFORMED = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    MemoryError,
+    RecursionError,
+    StopIteration,
+)
+"""What reading raises for data that passes its checksum, and yet was not written by resumer."""
 
 
 @dataclass(frozen=True)
@@ -105,13 +116,22 @@ def _refusal(path: tuple[object, ...], problem: str) -> ConfigError:
 
 def decode(data: Any, load: Callable[[str, bool], Any]) -> Any:
     """The inverse of `Encoder.encode`. `load(name, as_tensor)` fetches an array or a tensor."""
+    try:
+        return _decode(data, load)
+    except MALFORMED as error:
+        raise CheckpointError(
+            f"the checkpoint's saved values are not valid ({type(error).__name__}: {error})"
+        ) from None
+
+
+def _decode(data: Any, load: Callable[[str, bool], Any]) -> Any:
     if isinstance(data, list):
-        return [decode(item, load) for item in data]
+        return [_decode(item, load) for item in data]
     if not isinstance(data, dict):
         return data
     if "$" not in data:
-        return {key: decode(item, load) for key, item in data.items()}
-    tag, first, *rest = decode(data["$"], load)
+        return {key: _decode(item, load) for key, item in data.items()}
+    tag, first, *rest = _decode(data["$"], load)
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](first)
     if tag in _MAPPINGS:

@@ -6,7 +6,7 @@ Whether a loop trains shows only once it does. So a note may be taken on a guess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -87,7 +87,7 @@ class Notes:
             return
         if not budget or not (budget.has_room or level.plan or (budget is self._known and not parent)):
             return
-        with budget.spending():
+        with nullcontext() if level.plan else budget.spending():
             if parent and parent.since_top:
                 level.at_entry = self._opening_lines(level, parent.since_top)
                 if level.at_entry is None:
@@ -120,7 +120,7 @@ class Notes:
         if level.tracker and level.count == level.tracked_from:
             level.at_top, level.since_top = {}, level.tracker
         elif level.tracker and (level.plan or (level.site.name in self._parents and self._known.has_room)):
-            with self._known.spending():
+            with nullcontext() if level.plan else self._known.spending():
                 level.at_top = level.tracker.records(Writer(level.tracker.baseline, copies=True))
                 level.since_top = self.tracker(level)
 

@@ -23,6 +23,8 @@ from resumer.script.level import Level
 from resumer.script.notes import Notes
 from resumer.script.rewriting import EXHAUSTED
 from resumer.script.updates import Step
+from resumer.state import memory
+from resumer.state.layers import is_statistic
 from resumer.state.live import LiveObjects
 from resumer.state.part import Saved
 
@@ -62,6 +64,7 @@ class Run:
         self._names: dict[int, str] = {}  # of optimizers
         self._trained: dict[int, Any] = {}
         self._settings_of: Level | None = None
+        self._compared: Level | None = None
         self._told: set[str] = set()
         self._has_started = False
         self._updates_outside = 0
@@ -231,8 +234,18 @@ class Run:
     def _after_save(self) -> None:
         if self._part.level:
             self.notes.tell_of_losses(self._part.level)
+        if self._part.level and self._part.latest and self.engine and self.engine.ranks.size > 1:
+            self._compare_ranks(self._part.level, self._part.latest, self.engine)
         self.after_first_save(self._console)
         self.after_first_save = lambda _: None
+
+    def _compare_ranks(self, level: Level, tensors: saving.Tensors, engine: Engine) -> None:
+        """Only the chief's weights are saved. Once for each nest, as it reads them all."""
+        if self._compared is not level.chain[0]:
+            self._compared, layers = level.chain[0], tensors.layers
+            trained = [tensor for name, tensor in layers.parameters().items() if not is_statistic(name, tensor)]
+            if len(set(engine.ranks.exchange(memory.checksum(trained)))) > 1:
+                self._warn(f"{level.site.place}: the ranks have different weights, and only those of rank 0 are saved")
 
     def end_phase(self, level: Level) -> None:
         """The outermost loop has finished."""

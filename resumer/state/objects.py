@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from resumer.checkpoint.values import MALFORMED
 from resumer.config.edits import Edit
 from resumer.errors import CheckpointError, ConfigError
 from resumer.state import tracker
@@ -125,7 +126,13 @@ class Objects(Part):
             raise CheckpointError(f"the saved {name} cannot be made again: {error}") from None
 
     def restore(self, saved: Saved, fresh: Fresh) -> list[Edit | Remark]:
-        values, baseline = saved.values, self._baseline
+        try:
+            return self._restore(saved.values)
+        except MALFORMED as error:
+            raise CheckpointError(f"{saved.checkpoint.path} holds values that are not valid ({error!r})") from error
+
+    def _restore(self, values: Mapping[str, Any]) -> list[Edit | Remark]:
+        baseline = self._baseline
         stuck = self.tracker.undo() if self._has_trained else []
         new = [key for key in self._keys_at_start if key in self.state and key not in values["state_keys_at_start"]]
         added, reader = {key: self.state[key] for key in new}, Reader(baseline, dict(values.get("state_homes", ())))

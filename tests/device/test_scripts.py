@@ -1,5 +1,7 @@
 """`resumer run` on the device."""
 
+import json
+
 import resumer
 from tests import processes
 from tests.device.cards import KIND
@@ -14,7 +16,6 @@ def test_a_script_with_workers_stops_and_resumes_exactly(with_device, tmp_path):
     assert run("stopped", "train.time_limit=0.001 s").returncode == 75
     last, straight = run("stopped"), run("straight")
     assert last.stdout.splitlines()[-2:] == straight.stdout.splitlines()[-2:] and "warning: " not in last.stderr
-    assert (
-        f'"device":"{KIND}"' in (resumer.latest_checkpoint(tmp_path / "stopped/run").path / "manifest.json").read_text()
-    )
+    manifest = resumer.latest_checkpoint(tmp_path / "stopped/run").path / "manifest.json"
+    assert json.loads(manifest.read_text())["environment"]["device"] == KIND
     assert_same_end(tmp_path / "stopped", tmp_path / "straight")

@@ -141,11 +141,16 @@ def change(rng, roots):
         target[rng.randrange(len(target))] = rng.randrange(9)
 
 
-def start(run_dir, seed, stop):
+def built(seed):
     first, second, shared = Plain(), [], {}
     builder = random.Random(seed)
     for _ in range(40):
         change(builder, [first, second, shared])
+    return first, second, shared
+
+
+def start(run_dir, seed, stop):
+    first, second, shared = built(seed)
     supervisor = resumer.Supervisor(run_dir, track={"first": first, "second": second}, steps=12)
     supervisor.state["shared"] = shared
     with supervisor as sv:

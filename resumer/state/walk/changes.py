@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from resumer.checkpoint.values import MALFORMED
 from resumer.config.edits import Edit
 from resumer.state.walk import outlines
 from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
@@ -125,9 +126,11 @@ def restore(baseline: Baseline, reader: Reader, records: Records, except_for: Co
             outcome.overruled += [name] if outlines.NOTHING not in (then[0], now[0]) and then != now else []
             changes.append(change)
     for change in sorted(changes, key=lambda change: (change.step == "content") - 2 * change.node.kind.is_replayed):
-        if apply(change.node.kind, change.node.value, change.step, change.value):
+        try:
+            if not apply(change.node.kind, change.node.value, change.step, change.value):
+                raise ValueError
             outcome.restored.append(change)
-        else:
+        except MALFORMED:
             outcome.failures.append(Loss(change.name, "it is built differently now"))
     return outcome
 

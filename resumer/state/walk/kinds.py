@@ -353,6 +353,9 @@ class Stateful(Kind):
 COUNTABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
 
 
+_MOST_SKIPPED = 10**9
+
+
 class Countable(Kind):
     """An iterator over a list, a tuple or a range, or an `itertools.count`. It can be moved on, but not back."""
 
@@ -364,7 +367,7 @@ class Countable(Kind):
     def put(self, value: Any, content: Any) -> bool:
         now = self.content(value)
         steps = (content[0] - now[0]) // (now[1] or 1) if type(value) is itertools.count else now - content
-        deque(itertools.islice(value, max(steps, 0)), maxlen=0)
+        deque(itertools.islice(value, max(steps, 0) if steps < _MOST_SKIPPED else 0), maxlen=0)
         return bool(self.content(value) == content)
 
     def form(self, value: Any) -> Any:

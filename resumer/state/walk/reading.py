@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from resumer.checkpoint.values import Tag
+from resumer.checkpoint.values import MALFORMED, Tag
 from resumer.state.walk import atoms, columns
 from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
 from resumer.state.walk.baseline import Baseline, Node, Step, shown
@@ -39,6 +39,8 @@ class Reader:
             return make()
         except UnsavableError as error:
             raise UnreadableError(f"it {error}") from None
+        except MALFORMED as error:
+            raise UnreadableError(f"its record does not fit the program ({type(error).__name__}: {error})") from None
 
     def number(self, value: Any) -> Any:
         self._objects[self._next] = value
