@@ -4,7 +4,7 @@ python -m benchmarks.crash_campaign [--kills 2000] [--seed 0] [--only JOB ...] [
 
 A kill is a real SIGKILL. To have short phases get their share, the child reports each phase that it enters, and the
 kill comes a random time after a random entry of the phase drawn. It is counted under the phase reported last. The seed
-decides all that the campaign draws; where exactly a kill lands is up to the machine. Needs Linux, and g++ for the device.
+decides all that the campaign draws; where exactly a kill lands is up to the machine. Needs Linux and g++.
 """
 
 import argparse

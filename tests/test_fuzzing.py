@@ -54,7 +54,7 @@ def manifests(rng):
     intact = file.read_text()
     while True:
         text = json.dumps(changed(json.loads(intact), rng) | {"checksum": "0" * 16})
-        file.write_text(text.replace("0" * 16, xxhash.xxh3_64_hexdigest(text), 1))
+        file.write_text(text.replace("0" * 16, xxhash.xxh3_64_hexdigest(text.encode()), 1))
         yield lambda: dict(resumer.read_checkpoint(file.parent).tensors)
 
 
