@@ -49,7 +49,8 @@ campaign: .venv/.dev
 	touch $@
 
 .venv-torch/bin/python:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-torch" --override-channels --channel conda-forge pytorch-cpu numpy
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-torch" --override-channels --channel conda-forge \
+	  python=3.11 "pytorch-cpu>=2.14" numpy
 
 # Paddle 2.6's fleet, which shards an optimizer, does not work with protobuf 7.
 .venv-2.6/.dev: setup.cfg

@@ -121,7 +121,7 @@ def profile(run_dir: str) -> dict[str, float]:
     """Microseconds a step in each thing that the Supervisor does and a bare loop does not."""
     parts = {
         "checking that the gradients are finite": (gradients, "Norm"),
-        "seeding three generators": (seeding, "seed_for"),
+        "seeding three generators": (seeding, "seed"),
         "`sv.step`: counting, schedule, means, rows": (resumer.Supervisor, "step"),
         "the boundary: stops, due saves, the last save": (Engine, "boundary"),
         "the start": (resumer.Supervisor, "__enter__"),
