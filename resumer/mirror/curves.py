@@ -62,8 +62,12 @@ def send(
 ) -> None:
     """Make the mirror's curves those of `run` up to `marks`. `sent` are the marks of the last call that succeeded."""
     for name in files:
-        if _curve_of(name) not in marks:
+        if _curve_of(name) in marks:
+            continue
+        if name != curve_files.METRICS:
             link.remove(name)
+        elif files[name]:  # the next owner will use this name, and only a write can be fenced off
+            link.put(name, b"")
     for name, mark in marks.items():
         is_there = sent.get(name) == mark and sum(files[part] for part in _chain(name, files)) == mark.size
         if _CURVE.fullmatch(name) and not is_there:

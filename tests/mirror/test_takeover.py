@@ -90,6 +90,15 @@ def test_so_it_does_just_after_the_other_has_committed_that_step(machines):
     assert "Training goes on" not in a.said
 
 
+def test_a_frozen_rewind_to_zero_does_not_take_the_next_starts_metrics(machines):
+    train("first", stop_at=4)
+    a = machines[0].start("rewind", "--to", 0).run(1, [r"^remove.*mirror/metrics", r"^move.*staged/[^/]*metrics"])
+    assert a.frozen_at
+    train("b", stop_at=3)
+    a.run()
+    toy.assert_same_run("mirror", "b")
+
+
 def test_a_start_that_was_frozen_before_it_made_its_claim_fences_nobody(machines, undisturbed):
     train("first", stop_at=5)
     a = machines[0].start("train", RATE).run(1, ["^write.*owner/claims"])
