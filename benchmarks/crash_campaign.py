@@ -39,6 +39,7 @@ from resumer.launch.job import environments
 from resumer.mirror.publishing import Publisher
 from resumer.runfolder import retention, rewind
 from resumer.runfolder.folder import RunFolder
+from resumer.runfolder.moving import Mover
 from resumer.script.catching_up import CatchUp
 from resumer.state.optimizers import Optimizers
 from resumer.state.tracker import Tracker
@@ -53,7 +54,7 @@ PHASES: dict[str, tuple[Any, str, float]] = {
     "validation": (validation.Validation, "run", 0.01),
     "share": (Sharing, "share", 0.005),
     "save": (Staging, "write_part", 0.015),
-    "commit": (Staging, "commit", 0.004),
+    "commit": (Mover, "commit", 0.004),
     "prune": (retention.Retention, "prune", 0.002),
     "upload": (Publisher, "publish", 0.02),
     "rewind": (rewind, "rewind", 0.03),
