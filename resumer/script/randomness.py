@@ -88,4 +88,7 @@ def aside() -> Iterator[None]:
         random.setstate(before[0])
         np.random.set_state(before[1])
         for device, state in zip(devices, before[2], strict=True):
-            paddle.set_rng_state(state, device)
+            if device == "cpu":
+                paddle.base.core.default_cpu_generator().set_state(*state)
+            else:  # Paddle 2.6 fails on a device's name here, and without one takes the current device
+                paddle.set_rng_state(state, None if paddle.__version__.startswith("2.") else device)

@@ -25,6 +25,8 @@ def form_of(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...]]:
 
 
 def _is_flat_on_cpu(tensor: paddle.Tensor) -> bool:
+    if not tensor._is_initialized() and 0 in tensor.shape:  # Paddle 2.6 cannot tell the place of such a tensor
+        return True
     return tensor.place.is_cpu_place() and tensor.is_contiguous()
 
 
