@@ -32,7 +32,7 @@ class CatchUp:
         script = self._last.values["script"]
         self._phases = {(phase["site"], phase["entry"]): phase for phase in script["phases"]}
         self._training_loops = set(script["levels"][-1]["memory"]["known"])
-        self._is_edited = False
+        self._is_edited = self._resumes_itself = False
         self._told: set[str] = set()
 
     @property
@@ -50,9 +50,10 @@ class CatchUp:
         nest = [f"  line {each['line']}: {each['site'].rstrip('*')}" for each in self._last.values["script"]["levels"]]
         return saving.refusal(self._folder, problem, ["It was saved in these loops:", *nest])
 
-    def check_training(self, level: Level) -> None:
+    def check_training(self, level: Level, has_begun: bool = False) -> None:
         """One that trained before the checkpoint may have to run again. Another has no place in this run."""
-        if level.site.name not in self._training_loops:
+        saved = {name for name, _ in self._phases} | {self._last.values["script"]["levels"][0]["site"]}
+        if level.site.name not in self._training_loops - (saved if has_begun else set()):
             raise self.refusal(f"the script now trains in another loop, at {level.site.place}")
 
     def plan_for(self, level: Level) -> dict[str, Any] | None:
@@ -86,6 +87,8 @@ class CatchUp:
 
     def compare_settings(self, now: dict[str, Any]) -> None:
         said = settings.differences(self.saved.values["script"]["settings"], now)
+        if self._resumes_itself:  # what it has read from its own checkpoint is no edit
+            said = [each for each in said if isinstance(each, Remark) and "source" in each.text]
         self._is_edited = any(isinstance(each, Edit) or "source" in each.text for each in said)
         if self.is_in_last_nest:
             self._tell(said)
@@ -95,14 +98,22 @@ class CatchUp:
         start = level.plan["range_start"] if level.plan else None
         if type(given) is range and start is not None and given.start != start and level.parent is None:
             self._tell([Remark(f"{level.site.place}: the range begins at {start} as before, not at {given.start}")])
+            self._resumes_itself = True
             return range(start, given.stop, given.step)
         return given
 
     def restore(self, level: Level) -> None:
         """At the top of the saved iteration."""
         assert level.tracker and level.plan
-        said = level.tracker.restore(level.plan["at_top"])
+        records = level.plan["at_top"]
+        if self._resumes_itself:
+            records = {name: record | {"start": None} for name, record in records.items()}
+        elif self.is_innermost(level) and level.plan["exit"] is None and level.counters() != level.plan["counters"]:
+            problem = "this loop's generator has not come to the same place as before, so the run may differ"
+            self._tell([Remark(f"{level.site.place}: {problem}", is_warning=True)])
+        said = level.tracker.restore(records)
         tensors = self._part.tensors(level)
+        tensors.restore_strays(self.saved)
         if not self.is_innermost(level):
             tensors.restore_weights(self.saved)
         elif differences := tensors.check(self.saved):
@@ -112,5 +123,7 @@ class CatchUp:
             self._part.restore_pending(self.saved)
             outermost = level.chain[0].tracker
             assert outermost
-            settings.rerun_schedulers(outermost.baseline, self.saved.values["script"]["settings"], self._part.settings)
+            if not self._resumes_itself:
+                then = self.saved.values["script"]["settings"]
+                settings.rerun_schedulers(outermost.baseline, then, self._part.settings)
         self._tell([each for each in said if isinstance(each, Edit) or each.is_warning or "the edit wins" in each.text])

@@ -1,9 +1,11 @@
 """One pass through a loop, from its entry to its exit."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter, length_hint
 from types import FrameType
 from typing import Any
 
@@ -15,6 +17,21 @@ from resumer.state.walk.changes import Records
 
 Saved = dict[str, Any]
 """A level as a checkpoint holds it."""
+
+
+class Block:
+    """Iterations that run at the speed of C, with no top between them."""
+
+    def __init__(self, source: Iterator[Any], size: int) -> None:
+        self.size, self._turns = size, [None] * size
+        self._left = iter(self._turns)
+        self.items = map(itemgetter(1), zip(self._left, source, strict=False))
+
+    def cut_short(self) -> None:
+        """The present iteration is its last."""
+        if self._turns:
+            self.size -= length_hint(self._left)
+            self._turns.clear()
 
 
 @dataclass(eq=False)
@@ -32,6 +49,10 @@ class Level:
     exit: int | str | None = None
     range_start: int | None = None
     must_break: Callable[[], Any] | None = None
+    counters: Callable[[], list[dict[str, int]]] = list  # of the generators that give its items
+    block: "Block | None" = None
+    listening: ExitStack = field(default_factory=ExitStack)  # while its iterable is evaluated
+    layers_called: list[Any] = field(default_factory=list)  # meanwhile
 
     has_backward: bool = False
     has_updated: bool = False

@@ -4,13 +4,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from functools import partial
+from itertools import chain
 from types import FrameType
 from typing import Any
 
 from resumer.data import seeding
 from resumer.script import randomness, skipping
-from resumer.script.level import Level
+from resumer.script.feedback import Feedback
+from resumer.script.level import Block, Level
 from resumer.script.loops import LOOPS
 from resumer.script.notes import Notes
 from resumer.script.randomness import OwnSeeds
@@ -34,11 +36,12 @@ class Nest:
         own_seeds.is_inside = lambda: None if self.is_busy else self.level is not None
         self._known: frozenset[str] = frozenset()  # the loops that have trained
         self._entries: Counter[str] = Counter()  # of outermost loops
-        self._untrained: Counter[Site] = Counter()
+        self._untrained: Counter[str] = Counter()  # entries, by the name of the loop
         self._skipper: FrameType | None = None
         self._is_seeded_next = False
         self.updates = Updates(self._on_backward, self._on_update)
-        self.replays = Replays(self._new_key, self._skipping)
+        self._feedback = Feedback(self.updates)
+        self.replays = Replays(self._new_key, self._skipping, self._feedback)
         self.run = make_run(self)
         self.notes: Notes = self.run.notes
 
@@ -60,6 +63,8 @@ class Nest:
                     self.run.catch_up.check_training(level)
                 self._known |= {level.site.name}
                 self.notes.has_trained(level)
+                if level.block:
+                    level.block.cut_short()
             level.has_backward = level.is_clean = True
             level = level.parent
 
@@ -112,7 +117,10 @@ class Nest:
         try:
             with self._busy():
                 self._enter(level)
-            yield
+            with level.listening:
+                if level.tracker and level.parent:
+                    level.layers_called = level.listening.enter_context(self._feedback.watched())
+                yield
         except SystemExit as error:
             if not isinstance(error, Stopped) and not error.code and not self.run.is_stopping:
                 self._end(level, SYSTEM_EXIT)
@@ -122,8 +130,8 @@ class Nest:
             if level.seeded_from is not None:
                 seeding.seed_for(level.key, "after")
             elif not level.has_backward:
-                self._untrained[level.site] += 1
-                LOOPS.idle[index] = self._untrained[level.site] >= _IDLE_AFTER
+                self._untrained[level.site.name] += 1
+                LOOPS.idle[index] = self._untrained[level.site.name] >= _IDLE_AFTER
             if level.parent is None:
                 self.run.nest_is_left(level)
 
@@ -174,7 +182,12 @@ class Nest:
         if level.plan and self.run.catch_up:
             iterable = self.run.catch_up.iterable(level, iterable)
         level.range_start, level.must_break = iterable.start if type(iterable) is range else None, must_break
-        return chain.from_iterable(self._blocks(level, iter(iterable)))
+        source = iter(iterable)
+        level.listening.close()
+        if level.layers_called:
+            self.notes.has_feedback(level)
+        level.counters = partial(skipping.counters, source)
+        return chain.from_iterable(self._blocks(level, source))
 
     def _blocks(self, level: Level, source: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """Each item in a block of its own, so that the top of each iteration is here."""
@@ -186,19 +199,20 @@ class Nest:
                 if level.count == _ONE_BY_ONE:
                     source = chain(source, iter(lambda: ended.append(True), None))
                 is_hopeless = level.count >= _GIVE_UP_AFTER and not level.site.looks_like_training
-                size = min(level.count // 8, _LARGEST_BLOCK)
+                level.block = Block(source, min(level.count // 8, _LARGEST_BLOCK))
                 level.entries, level.at_top, level.since_top = Counter(), None, None
-                yield source if is_hopeless else islice(source, size)
-                level.count += size
+                yield source if is_hopeless else level.block.items
+                level.count += level.block.size
                 continue
             self._at_top(level)
+            if is_plain is None and (level.is_seeded or level.tracker):
+                is_plain = skipping.draws_nothing(source)
             if is_seeded := level.is_seeded:
-                is_plain = skipping.draws_nothing(source) if is_plain is None else is_plain
-                self._is_seeded_next = is_plain
+                self._is_seeded_next = bool(is_plain)
                 if not is_plain:
                     level.seed("next")
             try:
-                item = next(source)
+                item = next(source) if is_plain or not level.tracker else self._watched_next(level, source)
             except StopIteration:
                 break
             finally:
@@ -209,8 +223,21 @@ class Nest:
             level.count += 1
         self._end(level, EXHAUSTED)
 
+    def _watched_next(self, level: Level, source: Iterator[Any]) -> Any:
+        with self._feedback.watched() as layers:
+            item = next(source)
+        if layers and (level.parent or level.has_updated):  # else a resume has the same first weights
+            self.notes.has_feedback(level)
+        return item
+
     def _remember(self, level: Level) -> None:
-        level.memory = {"known": self._known, "seeds": dict(self._own_seeds.inside)}
+        level.memory = {"known": self._known, "seeds": dict(self._own_seeds.inside), "untrained": dict(self._untrained)}
+
+    def _recall(self, memory: dict[str, Any]) -> None:
+        """An idle loop is not seeded, so the same ones must be idle as before."""
+        self._known, self._own_seeds.inside = frozenset(memory["known"]), dict(memory["seeds"])
+        self._untrained = Counter(memory["untrained"])
+        LOOPS.idle[:] = [self._untrained[site.name] >= _IDLE_AFTER for site in LOOPS.found.sites]
 
     def _at_top(self, level: Level) -> None:
         if level.entries or level.keys_given:
@@ -253,11 +280,13 @@ class Nest:
         exit_, is_last = plan["exit"], catch_up.is_in_last_nest
         goes_on = is_last and (exit_ in (None, EXHAUSTED) or exit_ in level.site.redone_exits)
         may_go_on = is_last and exit_ == level.site.lifted_exit and exit_ is not None
-        if goes_on or may_go_on:
-            self._skip(level, source, plan["count"] + (not goes_on))
+        finished = plan["count"] + (not goes_on) if goes_on or may_go_on else 0
+        if not skipping.is_over_lists(source, level.tracker.baseline.nodes):
+            self._skip(level, source, finished)
         with self._busy():
             catch_up.restore(level)
-            self._known, self._own_seeds.inside = frozenset(plan["memory"]["known"]), dict(plan["memory"]["seeds"])
+            self._skip(level, source, finished)  # over lists, which are only now as long as they were
+            self._recall(plan["memory"])
             if not catch_up.is_innermost(level):
                 return True
             for each in level.chain:

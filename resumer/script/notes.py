@@ -96,6 +96,21 @@ class Notes:
             level.tracker = self.tracker(level)
         self.why_not.pop(level.site.name, None)
 
+    def has_feedback(self, level: Level) -> None:
+        """The trained model has made the loop's items."""
+        if level.parent:
+            level.tracker, self.why_not[level.site.name] = None, "its items come from the model"
+        else:
+            self._warn(
+                f"{level.site.place}: this loop's items come from the model, so a resume may differ.\n"
+                "Call the model in the loop's body, and not in what the loop reads."
+            )
+
+    def why_saves_wait(self, level: Level) -> str | None:
+        """None if only this entry was missed, because the loop had not trained before."""
+        too_costly = None if self._known.has_room else "noting its entries would cost too much time"
+        return self.why_not.get(level.site.name, too_costly)
+
     def add_frames(self, level: Level) -> None:
         """The functions that were called since the parent's top have variables that are new altogether."""
         parent = level.parent

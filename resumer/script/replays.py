@@ -8,6 +8,7 @@ from typing import Any
 
 from resumer.data import seeding
 from resumer.script import randomness
+from resumer.script.feedback import Feedback
 from resumer.state.walk import kinds
 from resumer.state.walk.atoms import UnsavableError
 from resumer.state.walk.scope import kind_of_class
@@ -21,14 +22,18 @@ class Counted:
 
     source: Iterator[Any]
     key: int
+    feedback: Feedback
     taken: int = 0
+    runs_the_model: bool = False
 
     def __iter__(self) -> "Counted":
         return self
 
     def __next__(self) -> Any:
-        with randomness.aside():
-            return self.take()
+        with randomness.aside(), self.feedback.watched() as layers:
+            item = self.take()
+        self.runs_the_model |= bool(layers)
+        return item
 
     def take(self) -> Any:
         seeding.seed_for(self.key, "item", self.taken)
@@ -43,9 +48,12 @@ class Replays(kinds.Kind):
     has_content = is_replayed = True
 
     def __init__(
-        self, new_key: Callable[[], int | None], skipping: Callable[[Any], AbstractContextManager[None]]
+        self,
+        new_key: Callable[[], int | None],
+        skipping: Callable[[Any], AbstractContextManager[None]],
+        feedback: Feedback,
     ) -> None:
-        self._new_key, self._skipping = new_key, skipping
+        self._new_key, self._skipping, self._feedback = new_key, skipping, feedback
         self._counted: dict[int, Counted] = {}
 
     def counted(self, value: Any) -> Any:
@@ -53,7 +61,7 @@ class Replays(kinds.Kind):
             if not isinstance(kind_of_class(type(value)), kinds.Running) or (key := self._new_key()) is None:  # type: ignore[arg-type]
                 return value
             self._counted = {key: each for key, each in self._counted.items() if sys.getrefcount(each.source) > 2}
-            self._counted[id(value)] = Counted(value, key)
+            self._counted[id(value)] = Counted(value, key, self._feedback)
         return self._counted[id(value)]
 
     def content(self, value: Any) -> Any:
@@ -64,9 +72,11 @@ class Replays(kinds.Kind):
     def check_savable(self, value: Any) -> None:
         if id(value) not in self._counted:
             raise UnsavableError(f"is a {type(value).__name__} that is read where resumer cannot count its items")
+        if self._counted[id(value)].runs_the_model:
+            raise UnsavableError(f"is a {type(value).__name__} whose items come from the model")
 
     def put(self, value: Any, content: Any) -> bool:
-        counted = self._counted.setdefault(id(value), Counted(value, content["key"]))
+        counted = self._counted.setdefault(id(value), Counted(value, content["key"], self._feedback))
         counted.key = content["key"]
         with randomness.aside(), self._skipping(value):
             try:

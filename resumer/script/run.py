@@ -147,8 +147,8 @@ class Run:
     def training_has_begun(self, level: Level) -> None:
         if not self.engine:
             self._open()
-            if self.catch_up:
-                raise self.catch_up.refusal(f"the script now trains in another loop, at {level.chain[0].site.place}")
+            if self.catch_up:  # a loop that an exception had ended has no checkpoint of its end, and runs again
+                self.catch_up.check_training(level.chain[0], has_begun=True)
         if self.engine and not self.catch_up:
             self.engine.stops.deferring = True
 
@@ -219,8 +219,7 @@ class Run:
             return None
         self._start(engine, level)
         self.note_settings(level.chain[0])
-        if is_clean and not level.tracker and level.parent:
-            reason = self.notes.why_not.get(level.site.name, "noting its entries would cost too much time")
+        if is_clean and not level.tracker and level.parent and (reason := self.notes.why_saves_wait(level)):
             self._say(f"{level.site.place}: saves may wait for the loop around this one, as {reason}")
         try:
             if engine.boundary(can_save=is_clean and level.tracker is not None) is Next.STEP:

@@ -13,13 +13,14 @@ from resumer.errors import CheckpointError
 from resumer.script import variables
 from resumer.script.level import Level
 from resumer.script.updates import Updates
-from resumer.state import memory
+from resumer.state import gradients, memory
 from resumer.state.layers import Layers
 from resumer.state.model import Gradients, Weights
 from resumer.state.optimizers import LiveOptimizer, Optimizers
 from resumer.state.part import Captured, Fresh, Part, Parts, Remark, Saved
 from resumer.state.program import LiveProgram
 from resumer.state.walk.kinds import Kind
+from resumer.state.walk.scope import TENSOR
 from resumer.wording import quoted
 
 
@@ -27,9 +28,11 @@ class Tensors(Part):
     """Of the models and optimizers that a frame can reach just now."""
 
     def __init__(self, level: Level, generators: Kind, updates: Updates, is_chief: bool) -> None:
-        self.models, self.optimizers = variables.models_and_optimizers(level.frame, generators)
+        self.models, self.optimizers, trained, self._others = variables.models_and_optimizers(level.frame, generators)
+        trackers = [tracker for each in level.chain for tracker in (each.tracker, each.since_top) if tracker]
+        self._scopes: list[Any] = [tracker.baseline.scope for tracker in trackers]
         programs = [] if paddle.in_dynamic_mode() else updates.programs
-        self.layers = layers = Layers({} if programs else self.models, {})
+        self.layers = layers = Layers({} if programs else self.models, trained)
         if programs:
             self._parts = Parts(LiveProgram(programs[0], (), programs[1:]))
             return
@@ -42,6 +45,21 @@ class Tensors(Part):
         modes = {f"{path.partition('/')[2]}training": layer.training for path, layer in self.layers.sublayers()}
         flags = Captured({"knobs": {"layers": {"start": {}, "now": frozen | modes}}})  # for `export --trainable`
         return self._parts.capture() | flags
+
+    def strays(self) -> dict[str, Any]:
+        """What no record and no model holds: weights that have outlived their layer, and other tensors' gradients."""
+        weights = {name: t for name, t in self._others.items() if any(scope.holds(t) for scope in self._scopes)}
+        return {"weights": weights, "gradients": gradients.capture(self._leaves())}
+
+    def _leaves(self) -> dict[str, Any]:
+        return {name: tensor for name, tensor in self._others.items() if tensor.is_leaf and not tensor.stop_gradient}
+
+    def restore_strays(self, saved: Saved) -> None:
+        strays = saved.values["script"]["strays"]
+        for name in strays["weights"].keys() & self._others.keys():
+            TENSOR.put(self._others[name], strays["weights"][name])
+            self._scopes[0].hold([self._others[name]])  # so that the next checkpoint has it too
+        gradients.restore(self._leaves(), strays["gradients"])
 
     def check(self, saved: Saved) -> list[Difference]:
         """A model or an optimizer that has come or gone as a whole is no misfit: an edit may add a teacher."""
@@ -94,11 +112,13 @@ class ScriptPart(Part):
         tensors = self.latest = self.tensors(level)
         levels = [each.position() | {"at_entry": each.at_entry, "at_top": each.at_top} for each in level.chain]
         levels[-1]["at_top"] = level.tracker.records() if level.tracker else None
+        levels[-1]["counters"] = level.counters()
         script: dict[str, Any] = {
             "levels": levels,
             "phases": self.phases,
             "settings": self.settings,
             "models": list(tensors.models),
+            "strays": tensors.strays(),
         }
         script["pending"] = self._updates.state_dict()
         return tensors.capture() | Captured({"script": script}, needs_format_2=True)

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -33,6 +33,18 @@ def _sources(value: Any) -> list[Any]:
 def draws_nothing(iterator: Any) -> bool:
     """Whether `next` needs no seed."""
     return all(type(source) in _SOURCES for source in _sources(iterator))
+
+
+def is_over_lists(iterator: Any, kept: Container[int]) -> bool:
+    """Whether it reads lists, which the loop may make longer. `kept` are the ids of objects that have a variable."""
+    sources = _sources(iterator)
+    return all(type(each) is type(iter([])) and id(each) not in kept for each in sources) and id(iterator) not in kept
+
+
+def counters(iterator: Any) -> list[dict[str, int]]:
+    """The whole numbers in the variables of its generators, which show how far these have come."""
+    frames = [source.gi_frame for source in _sources(iterator) if type(source) is GeneratorType and source.gi_frame]
+    return [{name: value for name, value in frame.f_locals.items() if type(value) is int} for frame in frames]
 
 
 def keeps_nothing(iterator: Any) -> bool:

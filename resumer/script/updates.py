@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import paddle
@@ -41,6 +42,7 @@ class Updates:
     def __init__(self, on_backward: Callable[[], None], on_update: Callable[[], None]) -> None:
         self._on_backward, self._on_update = on_backward, on_update
         self.has_optimizer = False
+        self.optimizers: WeakSet[Any] = WeakSet()
         self._static: dict[int, _Static] = {}  # by the id of the Program
         self._losses: list[Any] = []
         self._rates: dict[Any, float] = {}
@@ -71,6 +73,7 @@ class Updates:
 
     def _made(self, optimizer: Any, *_: Any, **__: Any) -> None:
         self.has_optimizer = True
+        self.optimizers.add(optimizer)
         for cls in type(optimizer).__mro__:
             self._listen_to(cls) if issubclass(cls, Optimizer) else None
 
@@ -89,6 +92,7 @@ class Updates:
             self._passes += 1
             self._on_backward()
         if optimizer not in self._rates:
+            self.optimizers.add(optimizer)
             with suppress(Exception):  # a subclass may keep its rate anywhere
                 self._rates[optimizer] = float("nan")
                 self._rates[optimizer] = rate_of(optimizer)

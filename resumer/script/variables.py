@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.nn import Layer
@@ -125,9 +125,10 @@ class ScriptScope(WideScope):
         if kind is TENSOR:
             return _WEIGHT if id(value) in self._held else kind
         if isinstance(kind, paddle_kinds.FreeLayer) and id(value) not in self._held:
-            self._hold([*value.sublayers(include_self=True), *value.parameters()])
+            layers = value.sublayers(include_self=True)
+            self.hold([*layers, *value.parameters(), *(buffer for layer in layers for buffer in _saved_buffers(layer))])
         if isinstance(kind, paddle_kinds.FreeOptimizer):
-            self._hold(listed_parameters(value) if paddle.in_dynamic_mode() else [])
+            self.hold(listed_parameters(value) if paddle.in_dynamic_mode() else [])
             return _OPTIMIZER if paddle.in_dynamic_mode() else _STATIC_OPTIMIZER
         if type(value) is FunctionType and value.__closure__ and not value.__code__.co_filename.startswith(_OURS):
             return FUNCTION  # a library's too: `paddle.batch` holds the script's reader
@@ -135,8 +136,16 @@ class ScriptScope(WideScope):
             return _WRAPPER
         return self._generators if isinstance(kind, kinds.Running) else kind
 
-    def _hold(self, values: list[Any]) -> None:
+    def hold(self, values: list[Any]) -> None:
         self._held |= {id(value): value for value in values}
+
+    def holds(self, value: Any) -> bool:
+        return id(value) in self._held
+
+
+def _saved_buffers(layer: Layer) -> list[Any]:
+    unsaved = layer._non_persistable_buffer_names_set
+    return [buffer for name, buffer in layer._buffers.items() if name not in unsaved and buffer is not None]
 
 
 def _is_layer(node: Node) -> bool:
@@ -154,8 +163,15 @@ def _named(nodes: list[Node]) -> Iterator[tuple[str, Any]]:
         yield name, node.value
 
 
-def models_and_optimizers(frame: FrameType, generators: Kind) -> tuple[dict[str, Layer], dict[str, Any]]:
-    """Each by the name of its variable. The model without a name holds the parameters that belong to no layer."""
+class Found(NamedTuple):
+    models: dict[str, Layer]  # the one without a name holds the parameters that belong to no layer
+    optimizers: dict[str, Any]
+    trained: dict[str, Any]  # plain tensors that an optimizer updates, such as an image
+    others: dict[str, Any]  # all other tensors, by their paths
+
+
+def models_and_optimizers(frame: FrameType, generators: Kind) -> Found:
+    """Each by the name of its variable."""
     roots = {name: root._replace(limits=_NO_CONTENT) for name, root in roots_of(frame).items()}
     nodes = list(Baseline(roots, ScriptScope(generators), copied_bytes=0).nodes.values())
     layers = [node for node in nodes if _is_layer(node)]
@@ -163,8 +179,14 @@ def models_and_optimizers(frame: FrameType, generators: Kind) -> tuple[dict[str,
     models = dict(_named([node for node in layers if id(node.value) not in inner and node.value.state_dict()]))
     found = [node for node in nodes if node.kind in (_OPTIMIZER, _WRAPPER) and is_optimizer(node.value)]
     wrapped = {id(vars(node.value).get(name)) for node in found for name in ("_inner_opt", "inner_optimizer")}
-    in_models = {id(parameter) for model in models.values() for parameter in model.parameters()}
-    if loose := dict(_named([node for node in nodes if node.kind is _WEIGHT and id(node.value) not in in_models])):
+    in_models = {id(tensor) for node in layers for tensor in (*node.value.parameters(), *_saved_buffers(node.value))}
+    weights = dict(_named([node for node in nodes if node.kind is _WEIGHT and id(node.value) not in in_models]))
+    if loose := {name: value for name, value in weights.items() if isinstance(value, paddle_kinds.Parameter)}:
         models[""] = Layer()
         models[""]._parameters.update(loose)
-    return models, dict(_named([node for node in found if id(node.value) not in wrapped]))
+    return Found(
+        models,
+        dict(_named([node for node in found if id(node.value) not in wrapped])),
+        {name: value for name, value in weights.items() if name not in loose},
+        {node.name: node.value for node in nodes if node.kind is TENSOR},
+    )

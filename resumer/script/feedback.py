@@ -1,0 +1,37 @@
+"""Tells when a loop's items come from the model that is being trained, as mined examples and episodes do.
+
+A resume has only the latest weights, so it could not take the finished items again.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paddle.nn import Layer
+
+from resumer.script.updates import Updates
+from resumer.state.optimizers import listed_parameters
+
+
+class Feedback:
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
+
+    @contextmanager
+    def watched(self) -> Iterator[list[Layer]]:
+        """Afterwards the list holds the trained layers that were called. Paddle is patched only for that long."""
+        call, called, trained = Layer.__call__, dict[int, Layer](), list[Layer]()
+
+        def noting(layer: Layer, *arguments: Any, **keywords: Any) -> Any:
+            called[id(layer)] = layer
+            return call(layer, *arguments, **keywords)
+
+        Layer.__call__ = noting
+        try:
+            yield trained
+        finally:
+            Layer.__call__ = call
+        if called:
+            built = [each for each in self._updates.optimizers if hasattr(each, "_param_groups")]
+            known = {id(parameter) for optimizer in built for parameter in listed_parameters(optimizer)}
+            trained += [layer for layer in called.values() if known.intersection(map(id, layer._parameters.values()))]

@@ -1,0 +1,83 @@
+"""Ordinary loops that a resume could get wrong without a word. Each is exact, or is named."""
+
+import pytest
+
+from tests.script.running import result, run
+from tests.script.test_contract import script
+
+EXACT = {
+    "items from the model": """
+for epoch in range(3):
+    for x in net(paddle.ones([4, 1])).detach().numpy():
+        learn(x.item())
+""",
+    "a generator that asks the model": """
+def mined():
+    hardest = net(paddle.ones([1])).item()
+    yield from [hardest] * 4
+for epoch in range(3):
+    for x in mined():
+        learn(x)
+""",
+    "a loop that is idle for long": """
+def update(times):
+    for _ in range(times):
+        learn()
+for step in range(1206):
+    update(2 if step >= 1200 else 0)
+""",
+    "a loop that an exception ends": """
+try:
+    for warm in range(9):
+        learn(1 // (2 - warm))
+except ZeroDivisionError:
+    for step in range(9):
+        learn()
+""",
+    "a counter from the script's own checkpoint": """
+first, steps = paddle.load("own") if os.path.exists("own") else (0, 0)
+for epoch in range(first, 3):
+    for batch in range(4):
+        steps += 1
+        learn(steps / 9)
+    paddle.save((epoch + 1, steps), "own")
+""",
+}
+
+NAMED = {
+    "items come from the model": """
+def play(state=1.0):
+    while True:
+        yield (state := net(paddle.full([1], state)).item())
+for step, x in zip(range(9), play()):
+    learn(x)
+""",
+    "generator has not come to the same place": """
+def starts(at=0):
+    while at < 60:
+        yield (at := at + size)
+size = 1
+for start in starts():
+    learn(start / 60)
+    size += 1
+""",
+}
+
+
+@pytest.mark.parametrize("shape", EXACT)
+def test_it_is_exact_without_a_warning(tmp_path, shape):
+    body = EXACT[shape] + "print('final', net.weight.item())"
+    straight = run(tmp_path / "a", script(tmp_path / "a", body))
+    stopped = run(tmp_path / "b", script(tmp_path / "b", body), at=6)
+    resumed = run(tmp_path / "b", "own.py")
+    assert (stopped.code, result(resumed)) == (143, result(straight))
+    assert 0 < resumed.passes < straight.passes
+    assert straight.warnings + resumed.warnings == [] and "edited" not in resumed.out
+    assert "too much time" not in straight.out
+
+
+@pytest.mark.parametrize("problem", NAMED)
+def test_it_is_named(tmp_path, problem):
+    here = tmp_path / "project"
+    starts = run(here, script(here, NAMED[problem]), at=5), run(here, "own.py")
+    assert [line for start in starts for line in start.warnings if problem in line and "own.py:" in line]
