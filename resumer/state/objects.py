@@ -13,7 +13,7 @@ from resumer.state.part import Captured, Fresh, Part, Remark, Saved
 from resumer.state.tracker import Tracker
 from resumer.state.walk import atoms
 from resumer.state.walk.atoms import ABSENT, UnreadableError, UnsavableError
-from resumer.state.walk.baseline import COPIED_BYTES, DATA, ORDINARY, Baseline, Change, Node, Root, Step, shown
+from resumer.state.walk.baseline import COPIED_BYTES, DATA, ORDINARY, Baseline, Change, Limits, Node, Root, Step, shown
 from resumer.state.walk.changes import family
 from resumer.state.walk.kinds import OPAQUE, POSITIONED, Record
 from resumer.state.walk.reading import Reader
@@ -22,6 +22,7 @@ from resumer.state.walk.writing import Writer
 from resumer.wording import listing
 
 Roots = Mapping[str, Root]
+_KEPT = Limits(ORDINARY.objects, COPIED_BYTES)  # it may be copied at every step
 
 
 class Public(Record):
@@ -111,10 +112,12 @@ class Objects(Part):
 
     def keep(self) -> Callable[[], Any]:
         """Note all but the data. Gives the call that takes back what has changed since."""
-        data = {id(root.value): OPAQUE for root in self.roots.values() if root.limits == DATA}
-        roots = {"state": Root(self.state), **self.roots, **self._managed()}
-        wanted = {name: root for name, root in roots.items() if root.limits != DATA}
-        return tracker.keep({n: r._replace(kind=None) if r.is_own_part else r for n, r in wanted.items()}, data)
+        data = {key: OPAQUE for key, node in self.tracker.baseline.nodes.items() if node.limits == DATA}
+        roots = {"state": Root(self.state)}
+        for name, root in {**self.roots, **self._managed()}.items():
+            if root.limits != DATA:
+                roots[name] = Root(root.value) if root.is_own_part else root._replace(limits=_KEPT)
+        return tracker.keep(roots, data)
 
     # Restoring
 

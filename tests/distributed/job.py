@@ -50,6 +50,16 @@ class Poisoned(Branching):
         return super().train_step(batch) + (math.nan if (RANK, self.global_step) == (1, 6) else 0)
 
 
+class Remembering(Branching):
+    """An attribute that differs by rank, and steers the loss."""
+
+    total = 0
+
+    def train_step(self, batch):
+        self.total = self.total + batch[2].numpy().sum(keepdims=True) * self.model.training
+        return super().train_step(batch) * (1 + int(self.total[0]) % 3)
+
+
 class Hasty(Tuned):
     """Only the chief's clock says that a save is due, at every boundary."""
 

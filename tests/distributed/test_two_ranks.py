@@ -65,6 +65,8 @@ def folder(tmp_path_factory):
         *({"run_dir": "rivals-stopped", "kind": "ShortRivals", "fate": fate} for fate in ([5, "stop"], None)),
         {"run_dir": "own", "kind": "own_loop"},
         *({"run_dir": "own-stopped", "kind": "own_loop", "fate": fate} for fate in (5, None)),
+        {"run_dir": "remembers", "kind": "Remembering"},
+        *({"run_dir": "remembers-stopped", "kind": "Remembering", "fate": fate} for fate in ([5, "stop"], None)),
         {"run_dir": "tuned", "kind": "Tuned"},
         *({"run_dir": "hasty", "kind": "Hasty", "overrides": HASTY, "fate": fate} for fate in ([5, "stop"], None)),
         {"run_dir": "sharded", "overrides": SHARDED},
@@ -110,6 +112,12 @@ def test_each_rank_saves_what_is_its_own(folder):
     assert "rank-1/model/head.weight" not in plain.tensors
     assert (sharded.path / "optimizer.rank-1.safetensors").exists()
     assert sharded.tensors.keys() == plain.tensors.keys()
+
+
+def test_an_attribute_that_differs_by_rank_comes_back_for_each(folder):
+    tensors = resumer.read_checkpoint(folder / "remembers-stopped").tensors
+    assert tensors["state/objects/self.total/value"] != tensors["rank-1/state/objects/self.total/value"]
+    assert_same_run(folder / "remembers-stopped", folder / "remembers")
 
 
 def test_ranks_agree_on_a_loss_that_only_one_found_not_finite(folder):

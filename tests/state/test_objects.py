@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections import defaultdict, deque, namedtuple
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -483,3 +484,38 @@ def test_a_changed_source_file_is_noticed(tmp_path, capsys, monkeypatch):
     source.write_bytes(source.read_bytes() + b"RATE = 2\n")
     train("run", kind=kind, stop_at=3)
     assert "source changed since the checkpoint: own_job.py" in capsys.readouterr().out
+
+
+def test_odd_objects_never_end_a_run(tmp_path):
+    class Odd:
+        def __getattr__(self, name):
+            raise RuntimeError("not now")
+
+        def __eq__(self, other):
+            raise RuntimeError("not ever")
+
+    class Broken:
+        def state_dict(self):
+            raise NotImplementedError
+
+        load_state_dict = state_dict
+
+    def odd_ones():
+        np.save("mapped.npy", np.arange(9))
+        arrays = [
+            np.load("mapped.npy", mmap_mode="r"),
+            np.ma.masked_array([1, 2], [0, 1]),
+            np.zeros((0, 2)),
+            np.array("é"),
+        ]
+        others = [mock.MagicMock(), weakref.WeakSet(), type("Text", (str,), {})("a"), itertools.cycle([1]), slice(1)]
+        return [Odd(), Broken(), *arrays, *others, paddle.to_tensor([[1.0]]).to_sparse_coo(2), {Odd: 1}.keys()]
+
+    def weight(self):
+        self.count += 1
+        vars(self).update({f"late_{number}": odd for number, odd in enumerate(odd_ones())})
+        return 1
+
+    kind = weighted(lambda self, _: vars(self).update(odd=odd_ones(), count=0), weight)
+    train("run", "train.steps=7", kind=kind, stop_at=2)
+    assert train("run", "train.steps=7", kind=kind).count == 7

@@ -189,7 +189,7 @@ class Baseline:
         sizes = [(node.kind.size(node.value), node) for node in seen if node.kind.has_content and limits.bytes]
         for own_size, node in sorted(sizes, key=operator.itemgetter(0)):
             node.layout = node.kind.layout(node.value)
-            if size + own_size > limits.bytes:
+            if size + own_size > limits.bytes or node.kind.is_on_disk(node.value):
                 self._leave_unwatched(node)
                 continue
             size += own_size

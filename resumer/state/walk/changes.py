@@ -69,6 +69,8 @@ class Recorder:
                     self.losses.append(
                         Loss(name + error.where, str(error), self._baseline.scope.kind(change.value), name)
                     )
+            except MALFORMED as error:  # an odd object must not end a run that would go on without this save
+                self.losses.append(Loss(name, f"cannot be read ({type(error).__name__}: {error})", None, name))
             else:
                 spent[node.limits] += writer.spent
                 while name in records:

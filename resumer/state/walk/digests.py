@@ -7,6 +7,7 @@ import xxhash
 
 from resumer.state.walk import atoms
 from resumer.state.walk.atoms import UnsavableError
+from resumer.state.walk.kinds import is_mapped
 from resumer.state.walk.scope import ARRAY, Scope
 
 _DEEPEST = 12
@@ -57,15 +58,11 @@ class Digest:
 
     def _of_bulk(self, value: Any) -> str:
         kind = self._scope.kind(value)
-        if kind.size(value) <= self._bytes_left:
+        if kind.size(value) <= self._bytes_left and not kind.is_on_disk(value):
             self._bytes_left -= kind.size(value)
             return kind.checksum(value)
         self.is_complete = False
         if kind is not ARRAY:
             return ""
-        count = 16 if _is_mapped(value) else _SAMPLES  # each may cost a read from the disk
+        count = 16 if is_mapped(value) else _SAMPLES  # each may cost a read from the disk
         return kind.checksum(np.asarray(value).flat[:: value.size // count + 1])
-
-
-def _is_mapped(array: Any) -> bool:
-    return isinstance(array, np.memmap) or (isinstance(array.base, np.ndarray) and _is_mapped(array.base))

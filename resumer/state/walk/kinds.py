@@ -63,6 +63,10 @@ class Kind:
         """Bytes of content, where that is bulk."""
         return 0
 
+    def is_on_disk(self, value: Any) -> bool:
+        """Whether its content is a file's that cannot be written through it, and so not worth reading at each save."""
+        return False
+
     def checksum(self, value: Any) -> str:
         """Of content that is bulk."""
         raise NotImplementedError
@@ -220,6 +224,10 @@ class Fixed(Record):
         return self.base.__new__(cls, form)
 
 
+def is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (isinstance(array.base, np.ndarray) and is_mapped(array.base))
+
+
 class Array(Kind):
     has_content = is_bulk = True
 
@@ -233,6 +241,9 @@ class Array(Kind):
 
     def size(self, value: Any) -> int:
         return value.nbytes
+
+    def is_on_disk(self, value: Any) -> bool:
+        return is_mapped(value) and not value.flags.writeable
 
     def checksum(self, value: Any) -> str:
         return xxhash.xxh3_64_hexdigest(raw_bytes(np.asarray(value)).data) if value.nbytes else ""

@@ -49,7 +49,7 @@ class Writer:
         self._is_in_full, self._depth, self._tensors = False, 0, 0
 
     def write(self, make: Callable[[], Any], room: float = float("inf"), in_full: bool = False) -> Any:
-        """The tree that `make` builds with the calls below. If that raises UnsavableError, it has left no trace.
+        """The tree that `make` builds with the calls below. If that raises, it has left no trace.
 
         `in_full` writes plain data even where the baseline knows it.
         """
@@ -61,7 +61,7 @@ class Writer:
                 number, value = self._later.popleft()
                 kind = for_rebuilding(self.baseline.scope.kind(value), type(value))
                 bodies.append([number, *self._body(value, kind, None)])
-        except UnsavableError:
+        except Exception:
             while len(self.numbers) > marks[0]:
                 self.numbers.popitem()
             del self.homes[marks[1] :]
