@@ -50,7 +50,7 @@ campaign: .venv/.dev
 
 .venv-torch/bin/python:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-torch" --override-channels --channel conda-forge \
-	  python=3.11 "pytorch-cpu>=2.14" numpy
+	  python=3.11 "pytorch-cpu>=2.13" numpy
 
 # Paddle 2.6's fleet, which shards an optimizer, does not work with protobuf 7.
 .venv-2.6/.dev: setup.cfg
