@@ -77,7 +77,7 @@ class Notes:
         if (caller := self._caller(level)) in self._trained or level.plan:
             return self._known
         self._guesses[caller] += 1
-        if self._guesses[caller] > _GUESSES or not paddle.is_grad_enabled():
+        if self._guesses[caller] > _GUESSES or (paddle.in_dynamic_mode() and not paddle.is_grad_enabled()):
             return None
         return self._likely if level.site.looks_like_training else self._unlikely
 
