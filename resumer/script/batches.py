@@ -4,8 +4,9 @@ It uses the loader's own sampler, collate function and number of workers. Its po
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from itertools import chain, count, islice
+from numbers import Number
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +18,9 @@ from resumer.data.generators import OwnGenerators
 from resumer.data.workers import Workers
 from resumer.script import randomness
 from resumer.state.walk.atoms import UnsavableError
+from resumer.state.walk.baseline import DATA, Baseline, Limits, Node, Root
 from resumer.state.walk.kinds import Record
+from resumer.state.walk.scope import WideScope
 
 _DRAWN_AT_ONCE = 2_000_000  # indices
 
@@ -38,6 +41,10 @@ def _as_paddle_gives(batch: Any) -> Any:
     if isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
         return list(map(_as_paddle_gives, batch))
     return batch.numpy() if isinstance(batch, paddle.Tensor) else batch
+
+
+def _is_a_pool(node: Node) -> bool:
+    return not node.kind.is_mapping and all(item is not None for item in node.items or ())
 
 
 class _Fetcher:
@@ -73,6 +80,17 @@ class _Fetcher:
         self._seed(number)
         batch = self._collated([self.dataset[index] for index in indices])
         return self.load(number, indices) if self._generators.have_grown() else batch
+
+    def remembers(self, number: int, indices: Sequence[Any]) -> bool:
+        """Whether a load changes a counter or a pool of samples. To fill a dict or an empty place is only to cache."""
+        watched = {"dataset": self.dataset, "collate": self._collate}
+        roots = {name: Root(value, limits=Limits(DATA.objects, 0)) for name, value in watched.items()}
+        baseline = Baseline(roots, WideScope(), copied_bytes=0)
+        self.load(number, indices)
+        return any(
+            isinstance(change.before, Number) or (change.step == "items" and _is_a_pool(change.node))
+            for change in baseline.changes(node for node in baseline.nodes.values() if not node.kind.has_content)
+        )
 
     def read(self, number: int) -> list[Any]:
         """The next batch of this process's copy of a stream, or none."""
@@ -127,12 +145,12 @@ class Batches:
                 raise StopIteration
             self.taken += 1
             return None
-        with self.host.loading():
-            if self._running is None or self._running_at != self.taken:
-                self._running, self._running_at = _results(self.loader, self.key, self._tasks()), self.taken
-                for _ in range(self.taken if self.order is None else 0):
-                    next(self._running)
-            batch = next(self._running)
+        if self._running is None or self._running_at != self.taken:
+            self._running_at = 0 if self._must_load_again() else self.taken
+            self._running = _results(self.loader, self.key, self._tasks(self._running_at))
+        for _ in range(self._running_at, self.taken + 1):
+            with self.host.loading():
+                batch = next(self._running)
         self.taken = self._running_at = self.taken + 1
         if self.order is not None and not self._has(self.taken):
             self._running = None  # which ends its workers
@@ -140,14 +158,24 @@ class Batches:
 
     next = __next__
 
-    def _tasks(self) -> Iterator[tuple[Any, ...]]:
+    def _must_load_again(self) -> bool:
+        """The finished batches. A stream has no other way on, and neither has the state of a worker's dataset."""
+        if self.order is None:
+            return True
+        if not self.loader.num_workers or not self.taken or not self._has(self.taken):
+            return False
+        fetcher = _Fetcher(self.loader, self.key)
+        with closing(Workers(1, fetcher.prepare)) as workers:
+            return next(workers.results(fetcher.remembers, enumerate(self.order[:1])))
+
+    def _tasks(self, first: int) -> Iterator[tuple[Any, ...]]:
         """It does not hold on to the iterator, so that one which is dropped takes its workers along at once."""
         if self.order is None:
             return zip(count())
-        return enumerate(self.order[self.taken :], self.taken) if not self._undrawn else self._endless_tasks()
+        return enumerate(self.order[first:], first) if not self._undrawn else self._endless_tasks(first)
 
-    def _endless_tasks(self) -> Iterator[tuple[Any, ...]]:
-        for number in count(self.taken):
+    def _endless_tasks(self, first: int) -> Iterator[tuple[Any, ...]]:
+        for number in count(first):
             if not self._has(number):
                 return
             yield number, self.order[number]  # type: ignore[index]
