@@ -20,6 +20,7 @@ from resumer.runfolder.folder import RunFolder
 from resumer.script import modules, randomness, saving, settings
 from resumer.script.catching_up import CatchUp
 from resumer.script.level import Level
+from resumer.script.logs import Logs
 from resumer.script.notes import Notes
 from resumer.script.rewriting import EXHAUSTED
 from resumer.script.updates import Step
@@ -50,10 +51,13 @@ class Run:
         observers: Sequence[Observer],
         spent: Callable[[], float],
         is_notebook: bool,
+        logs: Logs,
     ) -> None:
         self._config, self.folder, self._observers, self._spent = config, folder, observers, spent
-        self._part = saving.ScriptPart(nest.replays, nest.updates)
-        self.notes = Notes(nest.replays, self._warn, folder.path if is_notebook else None)
+        self._part = saving.ScriptPart(nest.replays, nest.updates, logs)
+        self._logs = logs
+        self.resumed_from = float("inf")  # the time of the checkpoint
+        self.notes = Notes(nest.replays, self.warn, folder.path if is_notebook else None)
         self.engine: Engine | None = None
         self.catch_up: CatchUp | None = None
         self.stopped: Stopped | None = None
@@ -69,9 +73,8 @@ class Run:
         self._has_started = False
         self._updates_outside = 0
         self.after_open: Callable[[], None] = lambda: None
-        self.after_first_save: Callable[[Console], None] = lambda _: None
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self._console.warn(text)
@@ -115,7 +118,7 @@ class Run:
         assert self.engine
         with suppress(CheckpointError, KeyError):
             return Saved(search.open_verified(step, self.folder.steps()[step]), self.engine.ranks.rank)
-        self._warn(f"the checkpoint of step {step}, at which a loop had finished, is lost; that loop runs again")
+        self.warn(f"the checkpoint of step {step}, at which a loop had finished, is lost; that loop runs again")
         return None
 
     def close(self, error: BaseException | None) -> None:
@@ -167,7 +170,7 @@ class Run:
                 if hidden and name != "__main__"
                 else "It must be a `for` or `while` of the main thread, outside of a generator."
             )
-            self._warn(
+            self.warn(
                 f"{frame.f_code.co_filename}:{frame.f_lineno}: these steps are in no loop that resumer follows, "
                 f"and are not saved.\n{way}"
             )
@@ -185,10 +188,13 @@ class Run:
         self._part.level = level
         if not self._has_started:
             self._has_started = True
+            self._logs.begin_training()
             engine.begin_training()
 
     def arrive(self, level: Level) -> None:
-        assert self.engine
+        assert self.engine and self._part.saved
+        self._logs.set_state_dict(self._part.saved.values["script"]["logs"])
+        self.resumed_from = self._part.saved.manifest.created
         self.catch_up = self._part.saved = None
         self.engine.stops.deferring = True
         self._start(self.engine, level)
@@ -199,7 +205,7 @@ class Run:
         problem = f"the loop at {level.site.place} has {level.count} iterations now, and {count} are done"
         if level.parent is None and level.plan["exit"] != EXHAUSTED:
             raise self.catch_up.refusal(problem)
-        self._warn(problem)
+        self.warn(problem)
 
     def count(self, step: Step, level: Level) -> None:
         if (engine := self.engine) is None or self.stopped:
@@ -235,8 +241,6 @@ class Run:
             self.notes.tell_of_losses(self._part.level)
         if self._part.level and self._part.latest and self.engine and self.engine.ranks.size > 1:
             self._compare_ranks(self._part.level, self._part.latest, self.engine)
-        self.after_first_save(self._console)
-        self.after_first_save = lambda _: None
 
     def _compare_ranks(self, level: Level, tensors: saving.Tensors, engine: Engine) -> None:
         """Only the chief's weights are saved. Once for each nest, as it reads them all."""
@@ -244,7 +248,7 @@ class Run:
             self._compared, layers = level.chain[0], tensors.layers
             trained = [tensor for name, tensor in layers.parameters().items() if not is_statistic(name, tensor)]
             if len(set(engine.ranks.exchange(memory.checksum(trained)))) > 1:
-                self._warn(f"{level.site.place}: the ranks have different weights, and only those of rank 0 are saved")
+                self.warn(f"{level.site.place}: the ranks have different weights, and only those of rank 0 are saved")
 
     def end_phase(self, level: Level) -> None:
         """The outermost loop has finished."""
@@ -252,9 +256,9 @@ class Run:
         if not engine or self.catch_up or self.stopped:
             return None
         if not all(engine.ranks.exchange(level.tracker is not None)):
-            return self._warn(f"{level.site.place}: this loop ended before it could be saved; a resume runs it again")
+            return self.warn(f"{level.site.place}: this loop ended before it could be saved; a resume runs it again")
         if len(self._part.phases) >= _MOST_PHASES:
-            return self._warn(
+            return self.warn(
                 f"{level.site.place}: over {_MOST_PHASES} loops have trained; a resume runs the later ones again"
             )
         self._start(engine, level)

@@ -12,6 +12,7 @@ from resumer.config.edits import Edit
 from resumer.errors import CheckpointError
 from resumer.script import variables
 from resumer.script.level import Level
+from resumer.script.logs import Logs
 from resumer.script.updates import Updates
 from resumer.state import gradients, memory
 from resumer.state.layers import Layers
@@ -93,8 +94,8 @@ def misfit(folder: str, place: str, differences: Sequence[Difference]) -> Checkp
 class ScriptPart(Part):
     """Its restore only keeps the checkpoint at hand: the script has yet to build what it holds."""
 
-    def __init__(self, generators: Kind, updates: Updates) -> None:
-        self._generators, self._updates = generators, updates
+    def __init__(self, generators: Kind, updates: Updates, logs: Logs) -> None:
+        self._generators, self._updates, self._logs = generators, updates, logs
         self.is_chief = True
         self.level: Level | None = None  # at whose top or exit the script stands
         self.phases: list[dict[str, Any]] = []  # the nests that have finished before this one
@@ -119,6 +120,7 @@ class ScriptPart(Part):
             "settings": self.settings,
             "models": list(tensors.models),
             "strays": tensors.strays(),
+            "logs": self._logs.state_dict(),
         }
         script["pending"] = self._updates.state_dict()
         return tensors.capture() | Captured({"script": script}, needs_format_2=True)

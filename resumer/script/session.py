@@ -1,6 +1,5 @@
 """One start of a script or a cell: what is patched for it, and in which order."""
 
-import builtins
 import os
 import random
 import signal
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
-from weakref import ref
 
 import xxhash
 
@@ -19,12 +17,12 @@ from resumer.distributed.lifetime import STOP_SIGNALS
 from resumer.engine.observer import Observer
 from resumer.runfolder.folder import RunFolder
 from resumer.script import modules
+from resumer.script.logs import Logs
 from resumer.script.loops import LOOPS
 from resumer.script.patching import Patches
 from resumer.script.randomness import OwnSeeds, seed_new_generators
 
 if TYPE_CHECKING:
-    from resumer.metrics.console import Console
     from resumer.script.nest import Nest
 
 
@@ -43,7 +41,7 @@ class Session:
         self._config, self._observers, self._after_paddle = config, observers, after_paddle
         self._folder, self._began = RunFolder.at(config.run_dir or ""), time.monotonic()
         self._own_seeds, self._is_notebook = own_seeds or OwnSeeds(), own_seeds is not None
-        self._patches = Patches()
+        self._patches, self._logs = Patches(), Logs(self._folder.path / "script-logs")
         self._hooks = {"numpy": self._with_numpy, "paddle": self._with_paddle}
         self._hooks |= {"resumer.supervisor": self._with_supervisor, "resumer.trainer": self._with_trainer}
         self._finder = modules.Finder(included, self._hooks)
@@ -59,7 +57,7 @@ class Session:
     def running(self) -> Iterator[None]:
         getattr(random.seed, "__wrapped__", random.seed)(self._start_seed())
         self._listen_to_seeds(random, "random")
-        self._watch_files()
+        self._logs.listen(self._patches)
         for name in [name for name in self._hooks if name in sys.modules]:
             self._hooks.pop(name)()
         sys.meta_path.insert(0, self._finder)
@@ -104,12 +102,14 @@ class Session:
         getattr(paddle.seed, "__wrapped__", paddle.seed)(self._start_seed())
         self._listen_to_seeds(paddle, "paddle")
         options = {"folder": self._folder, "observers": self._observers, "is_notebook": self._is_notebook}
+        options["logs"] = self._logs
         make_run = partial(Run, config=self._config, spent=lambda: time.monotonic() - self._began, **options)  # type: ignore[arg-type]
         self.nest = Batches.host = nest = Nest(make_run, self._own_seeds, self._config.seed)
-        nest.run.after_open, nest.run.after_first_save = self._keep_signals, self._tell_of_files
+        nest.run.after_open = self._keep_signals
         nest.updates.listen(self._patches, optimizers_exist=self._is_notebook)
         self._patches.set(paddle.io.DataLoader, "__iter__", lambda loader: Batches(loader))
         self._spare_saved_files(paddle, nest)
+        self._watch_loaded_files(paddle, nest)
         modules.rewrite_functions(
             [paddle.Model.fit, paddle.Model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
         )
@@ -156,22 +156,14 @@ class Session:
 
         self._patches.set(paddle, "save", unless_behind)
 
-    def _watch_files(self) -> None:
-        self._open_files: list[tuple[Any, str]] = []
+    def _watch_loaded_files(self, paddle: Any, nest: "Nest") -> None:
+        """A script that goes back to its best weights would find those of a time that a kill has undone."""
+        began = time.time()
 
-        def open_(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-            opened, frame = real(file, mode, *arguments, **keywords), sys._getframe(1)
-            if "w" in mode and "b" not in mode and modules.is_rewritten(frame.f_globals):
-                self._open_files = [pair for pair in self._open_files if pair[0]() and not pair[0]().closed]
-                self._open_files.append((ref(opened), f"{frame.f_code.co_filename}:{frame.f_lineno}"))
-            return opened
+        def check(path: Any = None, *_: Any, **__: Any) -> None:
+            is_training = nest.level and nest.level.chain[0].has_backward and not nest.run.is_behind
+            is_file = is_training and isinstance(path, str) and os.path.isfile(path)
+            if is_file and nest.run.resumed_from < os.path.getmtime(path) < began:
+                nest.run.warn(f"{path} was written after the checkpoint, and is loaded now, so the run may differ")
 
-        real = builtins.open
-        self._patches.set(builtins, "open", wraps(real)(open_))
-
-    def _tell_of_files(self, console: "Console") -> None:
-        for file, place in ((each(), place) for each, place in self._open_files):
-            if file and not file.closed:
-                console.say(
-                    f'{place}: a resume empties {file.name}, as it is opened with "w"; "a" would keep its lines'
-                )
+        self._patches.tell(paddle, "load", check)

@@ -228,7 +228,7 @@ print("final", net.weight.item())
 
 def test_what_cannot_be_exact_is_named_at_the_first_save_by_file_and_line(here):
     body = """
-log, rows = open("log.txt", "w"), None
+rows = None
 for step in range(9):
     rows = rows or (row for row in range(99))
     helper = lambda: step
@@ -238,7 +238,7 @@ for step in range(9):
     assert ended.warnings == [
         f"warning: {here / 'own.py'}:11: this loop changes what cannot be saved, so a resume may differ:"
     ]
-    assert "  rows is a generator\nIf" in ended.err and "own.py:10: a resume empties log.txt" in ended.out
+    assert "  rows is a generator\nIf" in ended.err
 
 
 def test_a_loop_in_an_installed_package_needs_include(here):

@@ -1,5 +1,7 @@
 """Ordinary loops that a resume could get wrong without a word. Each is exact, or is named."""
 
+import signal
+
 import pytest
 
 from tests.script.running import result, run
@@ -81,3 +83,48 @@ def test_it_is_named(tmp_path, problem):
     here = tmp_path / "project"
     starts = run(here, script(here, NAMED[problem]), at=5), run(here, "own.py")
     assert [line for start in starts for line in start.warnings if problem in line and "own.py:" in line]
+
+
+def test_a_log_ends_with_each_line_once_and_a_list_of_samples_is_made_anew(tmp_path):
+    body = """
+log = open("log.txt", "w")
+for name in ("table.csv", "samples.txt"):
+    open(name, "w").close()
+    with open(name, "a") as file:
+        file.write("head\\n")
+assert open("samples.txt").read() == "head\\n"
+if os.path.exists("crash"):
+    os.remove("crash")
+    os._exit(9)
+for step in range(12):
+    learn()
+    print(step, file=log)
+    with open("table.csv", "a") as file:
+        print(step, file=file)
+log.close()
+"""
+    here, lines = tmp_path / "project", "".join(f"{step}\n" for step in range(12))
+    run(here, script(here, body), at=4)
+    (here / "crash").touch()
+    assert run(here, "own.py").code == 9
+    run(here, "own.py", every=99, at=4, number=signal.SIGKILL)
+    for _ in range(2):
+        assert run(here, "own.py").code == 0
+        assert [(here / name).read_text() for name in ("log.txt", "table.csv")] == [lines, f"head\n{lines}"]
+
+
+def test_weights_from_a_time_that_a_kill_has_undone_are_named(tmp_path):
+    body = """
+for step in range(9):
+    learn()
+    if step % 3:
+        net.set_state_dict(paddle.load("best"))
+    else:
+        paddle.save(net.state_dict(), "best")
+"""
+    here = tmp_path / "project"
+    run(here, script(here, body), at=2)
+    assert run(here, "own.py", every=99, at=5, number=signal.SIGKILL).warnings == []
+    assert run(here, "own.py").warnings == [
+        "warning: best was written after the checkpoint, and is loaded now, so the run may differ"
+    ]
