@@ -48,7 +48,7 @@ import common
 os.chdir("engine")
 for step in range(6):
     if step == 4 and not os.path.exists("killed"):
-        open("killed", "w").close(), os.kill(os.getpid(), processes.KILL)
+        open("killed", "w").close(), os.kill(os.getpid(), 9)
     learn()
 sys.exit(7)
 """
