@@ -43,7 +43,7 @@ class Contents:
         """The user's `state` as text, with each array or tensor by its name."""
         if self.stored is None:
             return {}
-        state = values.decode(self.stored.values()["state"], lambda name, _: _Named(name))
+        state = values.decode(self.stored.values().get("state", {}), lambda name, _: _Named(name))
         return {str(key): repr(value) for key, value in (state if isinstance(state, dict) else {"": state}).items()}
 
 

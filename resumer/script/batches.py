@@ -166,7 +166,7 @@ class Batches:
             return False
         fetcher = _Fetcher(self.loader, self.key)
         with closing(Workers(1, fetcher.prepare)) as workers:
-            return next(workers.results(fetcher.remembers, enumerate(self.order[:1])))
+            return next(workers.results(fetcher.remembers, iter([(self.taken, self.order[self.taken])])))
 
     def _tasks(self, first: int) -> Iterator[tuple[Any, ...]]:
         """It does not hold on to the iterator, so that one which is dropped takes its workers along at once."""

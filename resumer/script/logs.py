@@ -99,8 +99,10 @@ class Logs:
         return found
 
     def set_state_dict(self, saved: dict[str, Any]) -> None:
+        """Only of files that this start has opened for writing too, whatever the checkpoint names."""
         handles = self._flushed()
-        for name, (size, tail) in saved.items():
+        for name in saved.keys() & {*self._sizes, *self._appended}:
+            size, tail = saved[name]
             file, copy = self._home / name, self._mark(name, ".kept")
             with suppress(OSError):
                 if copy.exists() and _tail(copy, size) == tail:

@@ -172,6 +172,7 @@ class Nest:
                 self._close_step(level)
                 if level.parent is None and level.has_updated:
                     self._remember(level)
+                    self.notes.drop_frames(level)
                     self.run.end_phase(level)
 
     # Iterating
@@ -249,6 +250,7 @@ class Nest:
         self.is_busy = True
         try:
             self._remember(level)
+            self.notes.drop_frames(level)
             if level.has_backward:
                 self._close_step(level)
             is_clean, level.is_clean = level.is_clean, False

@@ -120,6 +120,12 @@ class Notes:
         baseline.follow(parent.inner_roots, inner)
         parent.inner_roots = inner
 
+    def drop_frames(self, level: Level) -> None:
+        """As an iteration ends. Those functions have returned, and the first iteration shares the entry's baseline."""
+        if level.inner_roots and level.since_top:
+            level.since_top.baseline.follow(level.inner_roots, {})
+        level.inner_roots = {}
+
     def _opening_lines(self, level: Level, since_top: Tracker) -> Records | None:
         """None if a graph may be alive. What cannot be written is left out, as a resume runs these lines again."""
         self.add_frames(level)
@@ -131,7 +137,6 @@ class Notes:
     def at_top(self, level: Level) -> None:
         """For the inner loops of the iteration that begins."""
         level.at_top = level.since_top = None
-        level.inner_roots = {}
         if level.tracker and level.count == level.tracked_from:
             level.at_top, level.since_top = {}, level.tracker
         elif level.tracker and (level.plan or (level.site.name in self._parents and self._known.has_room)):

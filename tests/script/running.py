@@ -82,14 +82,8 @@ def result(ended):
 
 
 def assert_same_end(folder, reference):
-    """The weights and slots, the curves, and the files that the script has saved."""
-    ours, theirs = (
-        {name: held for name, held in toy.tensor_bytes(each / "run").items() if not name.startswith("state/")}
-        for each in (folder, reference)
-    )
-    assert ours and ours.keys() == theirs.keys()
-    assert [name for name in ours if ours[name] != theirs[name]] == []
-    assert toy.rows(folder / "run") == toy.rows(reference / "run")
+    """All tensors of the last checkpoint, the curves, and the files that the script has saved."""
+    toy.assert_same_run(folder / "run", reference / "run")
     assert saved_files(folder) == saved_files(reference)
 
 
