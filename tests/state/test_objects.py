@@ -24,6 +24,7 @@ from paddle import nn
 import resumer
 from resumer.state.walk import baseline
 from tests import toy
+from tests.processes import posix_only
 from tests.toy import Net, Toy, assert_resumes_exactly, train
 
 SHORT = ("train.epochs=2",)
@@ -486,6 +487,7 @@ def test_a_changed_source_file_is_noticed(tmp_path, capsys, monkeypatch):
     assert "source changed since the checkpoint: own_job.py" in capsys.readouterr().out
 
 
+@posix_only  # it writes over a mapped file
 def test_odd_objects_never_end_a_run(tmp_path):
     class Odd:
         def __getattr__(self, name):
