@@ -1,5 +1,6 @@
 """How the script had built its variables as training began, by which a resume tells what was edited."""
 
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,12 @@ def _values(node: Node) -> dict[Step, Any]:
     return values
 
 
+def _is_of_this_process(step: Step, value: Any) -> bool:
+    """By its name too, as a small process id may equal a number of epochs."""
+    is_named_so = any(word in str(step.key).lower() for word in ("pid", "proc"))
+    return is_named_so and type(value) is int and value in (os.getpid(), os.getppid())
+
+
 def of(level: Level) -> dict[str, Any]:
     """Typed values as text, and all else by a checksum."""
     assert level.tracker
@@ -40,6 +47,8 @@ def of(level: Level) -> dict[str, Any]:
         if (len(path) > _DEEPEST or len(typed) + len(built) > _MOST) and not is_scheduler:
             continue
         for step, value in _values(node).items():
+            if _is_of_this_process(step, value):
+                continue
             if atoms.is_atom(value) and (text := outlines.typed(value)) != outlines.UNTYPED:
                 is_secret = type(value) is str and str(step.key).lower().endswith(_SECRET)
                 typed[shown([*path, step])] = "***" if is_secret else redacted(text)

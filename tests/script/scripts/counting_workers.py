@@ -1,5 +1,9 @@
+import os
+
 import paddle
 from common import Points, make_net, report
+
+MAIN_PID = os.getpid()  # differs at each start, and is no edit
 
 
 class Harder(Points):
