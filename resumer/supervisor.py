@@ -213,7 +213,7 @@ class Supervisor:
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "workers": workers}
         train = validated({"train": options}, Places({"": "sv.batches"})).train
         recipe = Recipe(dataset, train.batch_size, None, train.shuffle, train.drop_last, train.workers, collate)
-        self._engine.open_stream(name or "", recipe.checked("the dataset"), stand_in=True)
+        self._engine.open_feed(name or "", recipe.checked("the dataset"), stand_in=True)
         return self._batches(name or "")
 
     def _batches(self, name: str) -> Iterator[Any]:

@@ -92,10 +92,10 @@ class Manifest:
     """The lowest whose readers understand all of this checkpoint."""
     run_id: str
     rewinds: int
-    generation: int = 0
+    generation: int = field(default=0, metadata=records.OPTIONAL)
     """The number of the start that saved it. Two machines out of touch may count alike, so a start has an id too."""
-    start: str = ""
-    lineage: dict[str, int] = field(default_factory=dict)
+    start: str = field(default="", metadata=records.OPTIONAL)
+    lineage: dict[str, int] = field(default_factory=dict, metadata=records.OPTIONAL)
     """For each earlier start that led here, the step from which the next went on."""
     created: float
     progress: Progress
@@ -110,7 +110,7 @@ class Manifest:
     finite: bool = True
     curves: dict[str, CurveMark]
     files: dict[_FileName, FileEntry] = field(default_factory=dict)
-    shared: dict[_SharedKey, SharedEntry] = field(default_factory=dict)
+    shared: dict[_SharedKey, SharedEntry] = field(default_factory=dict, metadata=records.OPTIONAL)
 
     @property
     def size(self) -> int:

@@ -1,8 +1,10 @@
 """How far a run has come: the part of a checkpoint that is the same on every rank and needs no model."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from resumer.checkpoint.records import OPTIONAL
 
 _RANKING_SPARE = 8  # a best checkpoint may be lost to a failed save, so the next ones stay known
 
@@ -72,5 +74,7 @@ class Progress:
     edited_at: tuple[int, ...] = ()
     milestones: tuple[int, ...] = ()  # saved for a `keep_every` in epochs or time
     passed_over: tuple[PassedOver, ...] = ()
-    phase_ends: tuple[int, ...] = ()  # at which a script's training loops have finished, one after another
-    reshaped: bool = False  # the model has tensors now that the code did not build so
+    phase_ends: tuple[int, ...] = field(default=(), metadata=OPTIONAL)
+    """The steps at which a script's training loops have finished, one after another."""
+    reshaped: bool = field(default=False, metadata=OPTIONAL)
+    """Whether the model has tensors now that the code did not build so."""

@@ -166,7 +166,7 @@ class Engine:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Lock the run folder and restore. On the way out, let everything go; only a boundary saves."""
+        """Lock the run folder and restore. Leaving lets everything go, and does not save."""
         with self.stops.listening(), ExitStack() as stack:
             stack.callback(self.console.close)
             self.ranks.by_chief(lambda: stack.enter_context(self._journal.locked()))
@@ -255,8 +255,10 @@ class Engine:
         self._mirroring.start_uploads(self._journal.record.generation)
         same_path = not restored.is_steered and self.config.guard.on_nan != "fail"
         known = progress.passed_over, self._journal.record.passed_over
-        self.guard.resume([*rules.passes_to_repeat(progress.step, *known, keep_later=same_path), *self.guard.passes])
-        self._update(passed_over=self.guard.passes)
+        self.guard.resume(
+            [*rules.passes_to_repeat(progress.step, *known, keep_later=same_path), *self.guard.passed_over_steps]
+        )
+        self._update(passed_over=self.guard.passed_over_steps)
         self._restart_cadence()
         self.phase = Phase.RESTORED
         return restored
@@ -315,15 +317,15 @@ class Engine:
 
     # Data
 
-    def open_stream(self, name: str, recipe: Recipe, stand_in: bool = False) -> Feed:
+    def open_feed(self, name: str, recipe: Recipe, stand_in: bool = False) -> Feed:
         """A stream of batches at the saved position of its name. The unnamed one counts the epochs."""
         feed, said = self.feeds.bind(name, recipe, stand_in)
         if self.status != "ready":
             self.report(said)
-            self._follow_streams(name)
+            self._follow_feeds(name)
         return feed
 
-    def _follow_streams(self, name: str | None = None) -> None:
+    def _follow_feeds(self, name: str | None = None) -> None:
         """The unnamed stream jumps if an edit has ended the epoch that was saved. The run's length may then change."""
         is_resized, main, step = self.feeds.reconcile(name), self.feeds.main, self._progress.step
         if main and not name and not self.feeds.taken and (is_resized or main.position.epoch != self._progress.epoch):
@@ -389,7 +391,7 @@ class Engine:
             self.console.say(f"  restored, and then set anew as the run started: {listing(overwritten)}")
         for observer in self._observers:
             observer.on_start(self._view())
-        self._follow_streams()
+        self._follow_feeds()
         self._saver.note_start(self._progress)
         if self.config.guard.on_nan == "rollback":  # it needs a checkpoint that holds all of this very state
             self._saver.requested |= self._saver.differs_from_resumed()
@@ -498,7 +500,7 @@ class Engine:
         """
         self.phase, before, main = Phase.STEPPED, self._progress, self.feeds.main
         self._unlogged = outcome = self.step.end(metrics, rates)
-        if self.average and not self.guard.passed:
+        if self.average and not self.guard.passed_over:
             self.average.update()
         step, epoch = before.step + 1, main.position.epoch if main else before.epoch
         self.schedules.move_to(step, epoch)
@@ -519,13 +521,13 @@ class Engine:
         step, self._unlogged = self._unlogged, None
         if step is None:
             return
-        if not self.guard.passed:
+        if not self.guard.passed_over:
             if not step.guarded and not math.isfinite(float(metrics.get("loss", 0.0))):
                 self.guard.trip("loss", None, step.batches)
             else:
                 self.logbook.add(metrics)
-        if self.guard.passes is not self._progress.passed_over:
-            self._update(passed_over=self.guard.passes)
+        if self.guard.passed_over_steps is not self._progress.passed_over:
+            self._update(passed_over=self.guard.passed_over_steps)
         if self.is_due("log", self.config.log.every):
             self.logbook.write_row(self._place(), step.rates)
 

@@ -22,7 +22,7 @@ class Guard:
         self, policy: Literal["fail", "skip", "rollback"], live: LiveObjects, journal: Journal, console: Console
     ) -> None:
         self._policy, self._live, self._journal, self._console = policy, live, journal, console
-        self.passes: tuple[PassedOver, ...] = ()
+        self.passed_over_steps: tuple[PassedOver, ...] = ()
         self._passes: dict[int, PassedOver] = {}
         self._put_back: Callable[[], None] | None = None
         self._disabled = ExitStack()
@@ -32,19 +32,19 @@ class Guard:
     def resume(self, passes: Iterable[PassedOver]) -> None:
         """Take the path that an earlier start took."""
         self._passes = {passed.step: passed for passed in passes}
-        self.passes = tuple(self._passes.values())
+        self.passed_over_steps = tuple(self._passes.values())
         self.rollback_due = False
 
     def begin_step(self, step: int) -> None:
         self._step, live = step, self._live
-        if (self._policy == "skip" and not live.program) or self.passed:
+        if (self._policy == "skip" and not live.program) or self.passed_over:
             self._put_back = live.program.keep() if live.program else live.layers.keep_statistics()
         if self.drops(0):
             for optimizer in live.optimizers.values():
                 self._disabled.enter_context(optimizer.intercepted(lambda: False))
 
     @property
-    def passed(self) -> PassedOver | None:
+    def passed_over(self) -> PassedOver | None:
         """The record of the step at hand, if it is passed over."""
         return self._passes.get(self._step)
 
@@ -53,7 +53,7 @@ class Guard:
 
     def end_step(self) -> None:
         put_back, self._put_back = self._put_back, None
-        if put_back and self.passed:
+        if put_back and self.passed_over:
             self._disabled.close()
             put_back()
             gradients.clear(self._live.layers.parameters().values())
@@ -82,10 +82,10 @@ class Guard:
 
     def _add(self, passed: PassedOver) -> None:
         if passed.step in self._passes:
-            return self._record([*self.passes, passed])
+            return self._record([*self.passed_over_steps, passed])
         self._passes[passed.step] = passed
-        self.passes += (passed,)
-        return self._journal.keep_passes(self.passes)
+        self.passed_over_steps += (passed,)
+        return self._journal.keep_passes(self.passed_over_steps)
 
     def _record(self, passes: Sequence[PassedOver]) -> None:
         self.resume(passes)

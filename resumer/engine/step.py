@@ -131,7 +131,7 @@ class Step:
         live, train = self._live, self._config.train
         if not self._feeds.main and ((train.epochs and not train.steps) or self._config.scheduler.unit == "epoch"):
             raise ConfigError("epochs are counted by an unnamed sv.batches(), and this loop has none; count in steps")
-        if guarded or self._guard.passed:
+        if guarded or self._guard.passed_over:
             return
         if train.clip_grad_norm or self.updater.loss_scale:
             raise ConfigError("clip_grad_norm and amp take effect in sv.minimize(), which this step did not call")

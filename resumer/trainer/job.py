@@ -46,7 +46,7 @@ class Job:
         )
         self._check_scores()
         self._supervisor = trainer.supervisor = HookSupervisor(engine)
-        self.feed = engine.open_stream("", built.train_data, stand_in=True)
+        self.feed = engine.open_feed("", built.train_data, stand_in=True)
         self.metrics: dict[str, Any] = {}  # of the latest step
         self.validation: Validation | None = None
         if built.val_data:
@@ -108,7 +108,7 @@ class Job:
 
     def _train_on(self, batch: Batch) -> dict[str, Any]:
         """Run `train_step` on each micro-batch. Gives the means of its metrics."""
-        step, passed = self.engine.step, self.engine.guard.passed
+        step, passed = self.engine.step, self.engine.guard.passed_over
         if passed and passed.policy == "rollback":
             return {"loss": math.nan}
         means, batch = Means(), step.shared_out(batch)
