@@ -106,7 +106,10 @@ def _set_before_use(loop: ast.For | ast.While) -> frozenset[str]:
 
     for node in [loop.target if isinstance(loop, ast.For) else loop.test, *loop.body]:
         note(node, True)
-    return frozenset(name for name, is_set in first_use.items() if is_set)
+    names = {name for name, is_set in first_use.items() if is_set}
+    functions = {node.name for node in _within(loop.body) if isinstance(node, ast.FunctionDef)} & names
+    # A function's closure holds the same variables once more, as a recursive one holds itself.
+    return frozenset(names | {f"{function}.{name}" for function in functions for name in names})
 
 
 def _hands_items_on(function: ast.FunctionDef) -> bool:
