@@ -1,6 +1,7 @@
 """Takes a script that has started anew to where its checkpoint was."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from resumer.config.edits import Edit
@@ -10,6 +11,8 @@ from resumer.script.level import Level
 from resumer.script.notes import Notes
 from resumer.script.saving import ScriptPart
 from resumer.state.part import Fresh, Remark, Saved
+from resumer.state.tracker import Tracker
+from resumer.state.walk.changes import Records
 from resumer.state.walk.reading import Reader
 
 Said = Sequence[Edit | Remark]
@@ -78,12 +81,21 @@ class CatchUp:
         if parent and parent.since_top and plan:
             self._notes.add_frames(level)
             records, reader = plan["at_entry"], Reader(parent.since_top.baseline, adopts=True)
+            if not self._is_edited:
+                self._undo_other_branches(parent.since_top, records)
             follow_the_edit = [
                 name for name, record in records.items() if self._is_edited and not isinstance(record["at"], str)
             ]
             parent.since_top.restore(
                 {name: record | {"start": None} for name, record in records.items()}, reader, follow_the_edit
             )
+
+    @staticmethod
+    def _undo_other_branches(since_top: Tracker, records: Records) -> None:
+        """Such as `if loss < best`, which was false then. What cannot be saved has to stay as the code has made it."""
+        changes = [c for c in since_top.baseline.changes() if c.name not in records and not c.node.kind.is_replayed]
+        savable = since_top.records(only=changes)
+        since_top.baseline.undo(change for change in changes if change.name in savable)
 
     def compare_settings(self, now: dict[str, Any]) -> None:
         said = settings.differences(self.saved.values["script"]["settings"], now)
@@ -101,6 +113,10 @@ class CatchUp:
             self._resumes_itself = True
             return range(start, given.stop, given.step)
         return given
+
+    def _tell_of_graph(self, level: Level, name: str) -> None:
+        problem = f"{name} was saved without its graph, and a backward pass reaches it, so the run differs"
+        self._tell([Remark(f"{level.site.place}: {problem}. Compute it in the iteration that uses it", True)])
 
     def restore(self, level: Level) -> None:
         """At the top of the saved iteration."""
@@ -121,6 +137,7 @@ class CatchUp:
         else:
             said += tensors.restore(self.saved, Fresh())
             self._part.restore_pending(self.saved)
+            tensors.watch_lost_graphs(self.saved, partial(self._tell_of_graph, level))
             outermost = level.chain[0].tracker
             assert outermost
             if not self._resumes_itself:

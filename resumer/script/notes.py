@@ -152,6 +152,7 @@ class Notes:
             made_anew = {change.name for change in self._changes_since_top(each)} if inner else set()
             dead = {name for below in level.chain[len(each.chain) - 1 :] for name in below.site.set_before_use}
             losses = [loss for loss in each.tracker.losses if self._matters(loss, dead, made_anew)]
+            losses = [loss for loss in losses if inner or not self._is_a_file(each.tracker, loss)]
             if new := [loss for loss in losses if loss.name not in self.lost]:
                 self.lost |= {loss.name for loss in new}
                 lines = [f"  {loss.name} {loss.problem}" for loss in new[:8]]
@@ -169,6 +170,12 @@ class Notes:
             if level.since_top and level.tracker and level.tracker.losses
             else []
         )
+
+    @staticmethod
+    def _is_a_file(tracker: Tracker, loss: Loss) -> bool:
+        """One that the innermost loop reads is read again up to its place."""
+        nodes = tracker.baseline.nodes.values()
+        return any(node.kind is variables.INPUT and node.name == loss.place for node in nodes)
 
     @staticmethod
     def _matters(loss: Loss, dead: set[str], made_anew: set[str]) -> bool:

@@ -1,6 +1,6 @@
 """The part for a script: where its loops are, what they have changed, and its models and optimizers by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,17 @@ class Tensors(Part):
     def strays(self) -> dict[str, Any]:
         """What no record and no model holds: weights that have outlived their layer, and other tensors' gradients."""
         weights = {name: t for name, t in self._others.items() if any(scope.holds(t) for scope in self._scopes)}
-        return {"weights": weights, "gradients": gradients.capture(self._leaves())}
+        in_graphs = [name for name, tensor in self._others.items() if not tensor.is_leaf and not tensor.stop_gradient]
+        return {"weights": weights, "gradients": gradients.capture(self._leaves()), "in_graphs": in_graphs}
+
+    def watch_lost_graphs(self, saved: Saved, tell: Callable[[str], None]) -> None:
+        """Most are never used again, as the latest loss. A stand-in for each graph tells if one is."""
+        for name in self._others.keys() & set(saved.values["script"]["strays"]["in_graphs"]):
+            if (tensor := self._others[name]).is_leaf and tensor.dtype in (paddle.float32, paddle.float64):
+                zero = paddle.to_tensor(0, tensor.dtype, tensor.place, stop_gradient=False)
+                zero.register_hook(lambda _, name=name: tell(name))
+                tensor.stop_gradient = True
+                tensor.subtract_(zero)
 
     def _leaves(self) -> dict[str, Any]:
         return {name: tensor for name, tensor in self._others.items() if tensor.is_leaf and not tensor.stop_gradient}

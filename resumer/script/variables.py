@@ -1,6 +1,7 @@
 """A script's variables as roots of the walk, and the models and optimizers that it finds behind them."""
 
 import ctypes
+import io
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ from resumer.script import modules
 from resumer.script.batches import Batches, BatchesKind
 from resumer.state.optimizers import is_optimizer, listed_parameters
 from resumer.state.walk import kinds, paddle_kinds
-from resumer.state.walk.atoms import ABSENT
+from resumer.state.walk.atoms import ABSENT, UnsavableError
 from resumer.state.walk.baseline import Baseline, Limits, Node, Root
 from resumer.state.walk.kinds import OPAQUE, Kind
 from resumer.state.walk.scope import FUNCTION, TENSOR, WideScope, kind_of_class
@@ -104,6 +105,33 @@ class _Only(kinds.Record):
         return Kind.form(self, value)
 
 
+class _Input(Kind):
+    """A file that is open for reading, with its position. A text file cannot tell that while a `for` reads it."""
+
+    has_content = True
+
+    def content(self, value: Any) -> int | None:
+        try:
+            return 0 if value.closed else int(value.tell())
+        except OSError:
+            return None
+
+    def check_savable(self, value: Any) -> None:
+        if self.content(value) is None:
+            raise UnsavableError("is a file that an earlier loop has left half read")
+
+    def put(self, value: Any, content: int) -> bool:
+        if not value.closed:
+            value.seek(content)
+        return True
+
+
+def _is_input(value: Any) -> bool:
+    is_file = type(value) in (io.TextIOWrapper, io.BufferedReader) and value is not sys.stdin
+    return is_file and not value.closed and not value.writable() and value.seekable()
+
+
+INPUT = _Input()
 _WEIGHT, _OPTIMIZER, _BATCHES = _Weight(), _Optimizer(), BatchesKind()
 _WRAPPER, _STATIC_OPTIMIZER = _Only("_inner_opt"), _Only("_learning_rate")
 
@@ -122,6 +150,8 @@ class ScriptScope(WideScope):
 
     def kind(self, value: Any) -> Kind:
         kind = _BATCHES if type(value) is Batches else super().kind(value)
+        if kind is kinds.TOOL and _is_input(value):
+            return INPUT
         if kind is TENSOR:
             return _WEIGHT if id(value) in self._held else kind
         if isinstance(kind, paddle_kinds.FreeLayer) and id(value) not in self._held:
@@ -179,7 +209,7 @@ def models_and_optimizers(frame: FrameType, generators: Kind) -> Found:
     models = dict(_named([node for node in layers if id(node.value) not in inner and node.value.state_dict()]))
     found = [node for node in nodes if node.kind in (_OPTIMIZER, _WRAPPER) and is_optimizer(node.value)]
     wrapped = {id(vars(node.value).get(name)) for node in found for name in ("_inner_opt", "inner_optimizer")}
-    in_models = {id(tensor) for node in layers for tensor in (*node.value.parameters(), *_saved_buffers(node.value))}
+    in_models = {id(tensor) for model in models.values() for tensor in model.state_dict().values()}  # it may omit some
     weights = dict(_named([node for node in nodes if node.kind is _WEIGHT and id(node.value) not in in_models]))
     if loose := {name: value for name, value in weights.items() if isinstance(value, paddle_kinds.Parameter)}:
         models[""] = Layer()

@@ -8,6 +8,38 @@ from tests.script.running import result, run
 from tests.script.test_contract import script
 
 EXACT = {
+    "a branch that the latest weights would take": """
+scale, first = 1, net.weight.item()
+for epoch in range(3):
+    if net.weight.item() != first:
+        scale += 1
+    for batch in range(9):
+        learn(scale / 3)
+""",
+    "lines of files": """
+with open("numbers", "w") as made:
+    made.write("".join(f"{number / 20}\\n" for number in range(20)))
+kept = open("numbers")
+for epoch in range(3):
+    with open("numbers") as anew:
+        for _, line in zip(range(4), anew):
+            learn(float(line) + float(kept.readline()))
+""",
+    "a state_dict that leaves tensors out": """
+net.register_buffer("seen", paddle.zeros([1]))
+net.state_dict = lambda: {"weight": net.weight}
+for step in range(9):
+    net.seen = net.seen + 0.1
+    learn(net.seen.item())
+""",
+    "tensors whose graphs are used up": """
+total, state = 0, paddle.ones([1])
+for step in range(9):
+    state = net(state.detach())
+    state.backward()
+    total += state
+    learn(total.item() / 9)
+""",
     "items from the model": """
 for epoch in range(3):
     for x in net(paddle.ones([4, 1])).detach().numpy():
@@ -47,6 +79,13 @@ for epoch in range(first, 3):
 }
 
 NAMED = {
+    "out was saved without its graph": """
+out = net(paddle.ones([1]))
+for step in range(9):
+    out.square().backward()
+    opt.step()
+    out = net(paddle.ones([1]))
+""",
     "items come from the model": """
 def play(state=1.0):
     while True:
