@@ -43,6 +43,7 @@ class Nest:
         self._feedback = Feedback(self.updates)
         self.replays = Replays(self._new_key, self._skipping, self._feedback)
         self.run = make_run(self)
+        self.updates.warn = self.run.warn
         self.notes: Notes = self.run.notes
 
     @contextmanager

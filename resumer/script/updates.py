@@ -17,6 +17,8 @@ from resumer.state import readings
 from resumer.state.optimizers import rate_of
 from resumer.state.program import is_started
 
+_MANY_PASSES = 100
+
 
 def _sort_slots(optimizer: Any) -> None:
     """A resume makes them in another order, which would show in the bytes of the script's own file."""
@@ -42,6 +44,8 @@ class Updates:
     def __init__(self, on_backward: Callable[[], None], on_update: Callable[[], None]) -> None:
         self._on_backward, self._on_update = on_backward, on_update
         self.has_optimizer = False
+        self.warn: Callable[[str], None] = lambda _: None
+        self._passes_alone = 0  # before there is an optimizer, as in a script that updates its weights by hand
         self.optimizers: WeakSet[Any] = WeakSet()
         self._static: dict[int, _Static] = {}  # by the id of the Program
         self._losses: list[Any] = []
@@ -78,6 +82,9 @@ class Updates:
             self._listen_to(cls) if issubclass(cls, Optimizer) else None
 
     def _backward(self, loss: Any, *_: Any, **__: Any) -> None:
+        self._passes_alone += not self.has_optimizer
+        if self._passes_alone == _MANY_PASSES and not self.has_optimizer:
+            self.warn(f"after {_MANY_PASSES} backward passes the script has no Paddle optimizer, so nothing is saved")
         if not self.has_optimizer or not paddle.in_dynamic_mode():
             return
         scaled, plain = self._scaled

@@ -167,3 +167,16 @@ for step in range(9):
     assert run(here, "own.py").warnings == [
         "warning: best was written after the checkpoint, and is loaded now, so the run may differ"
     ]
+
+
+def test_updates_by_hand_are_named_before_the_end(tmp_path):
+    body = """
+import paddle
+weight = paddle.to_tensor(1.0, stop_gradient=False)
+for step in range(200):
+    (weight * weight).backward()
+"""
+    killed = run(tmp_path / "a", script(tmp_path / "a", body, head=""), at=150, number=signal.SIGKILL)
+    assert killed.warnings == [
+        "warning: after 100 backward passes the script has no Paddle optimizer, so nothing is saved"
+    ]
