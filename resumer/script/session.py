@@ -16,7 +16,7 @@ from resumer.config.schema import Config
 from resumer.distributed.lifetime import STOP_SIGNALS
 from resumer.engine.observer import Observer
 from resumer.runfolder.folder import RunFolder
-from resumer.script import modules
+from resumer.script import folders, modules
 from resumer.script.logs import Logs
 from resumer.script.loops import LOOPS
 from resumer.script.patching import Patches
@@ -110,6 +110,8 @@ class Session:
         self._patches.set(paddle.io.DataLoader, "__iter__", lambda loader: Batches(loader))
         self._spare_saved_files(paddle, nest)
         self._watch_loaded_files(paddle, nest)
+        if self._folder.steps():
+            folders.allow_repeats(self._patches, lambda: nest.level is not None and nest.level.chain[0].is_seeded)
         modules.rewrite_functions(
             [paddle.Model.fit, paddle.Model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
         )
