@@ -18,7 +18,7 @@ from resumer.engine.observer import RunView
 from resumer.errors import ConfigError
 from resumer.script import modules, options
 from resumer.script.patching import Patches
-from resumer.script.session import Session
+from resumer.script.start import ScriptStart
 from resumer.state.part import Captured
 
 _OURS = str(Path(__file__).parent.parent)
@@ -94,24 +94,24 @@ def _redirected(assignment: Assignment, tracer: Tracer) -> Iterator[None]:
 
 def traced(assignment: Assignment) -> Trace:
     tracer, script, arguments = ScriptTracer(assignment), assignment.config, assignment.arguments or ()
-    session = Session(options.config_for(assignment.run_dir, assignment.overrides), assignment.included)
-    session.on_own_supervisor = sys.exit  # the start was seeded for it, which Python would not do
+    start = ScriptStart(options.config_for(assignment.run_dir, assignment.overrides), assignment.included)
+    start.on_own_supervisor = sys.exit  # the start was seeded for it, which Python would not do
     try:
         with _redirected(assignment, tracer):
             if assignment.has_supervisor:
                 sys.argv[:], sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
                 runpy.run_path(script, run_name="__main__")
             else:
-                with session.running():
+                with start.running():
                     exec(*modules.as_main(script, False, arguments))
     except SystemExit as error:
-        if error.code and not tracer.has_ended and not session.has_own_supervisor:
+        if error.code and not tracer.has_ended and not start.has_own_supervisor:
             raise
-    if session.has_own_supervisor:
+    if start.has_own_supervisor:
         return Trace(has_supervisor=True)
     if not tracer.has_ended:
         raise ConfigError(
             f"{script} makes no optimizer step in a loop that resumer follows, so there is nothing to check"
         )
-    tracer.trace.unsaved += sorted(session.nest.notes.lost) if session.nest else []
+    tracer.trace.unsaved += sorted(start.nest.notes.lost) if start.nest else []
     return tracer.trace

@@ -107,9 +107,9 @@ def _lacks_hash_seed() -> bool:
 
 def _run(config: Config, included: Sequence[str], script: str, is_module: bool, arguments: Sequence[str]) -> int:
     from resumer.script import main
-    from resumer.script.session import Session
+    from resumer.script.start import ScriptStart
 
     status = ChildStatus.take_from_environment()
-    session = Session(config, included, [child.Launched(status)] if status else [], looking_after.leave_on_signals)
+    start = ScriptStart(config, included, [child.Launched(status)] if status else [], looking_after.leave_on_signals)
     with child.answering_to(status) if status else nullcontext():
-        return main.run(script, is_module, arguments, session.running())
+        return main.run(script, is_module, arguments, start.running())

@@ -17,7 +17,7 @@ from resumer.script.loops import LOOPS
 from resumer.script.patching import Patches
 from resumer.script.randomness import OwnSeeds
 from resumer.script.rewriting import NAME
-from resumer.script.session import Session
+from resumer.script.start import ScriptStart
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,7 +63,7 @@ class Magic:
         outside = dict(self._own_seeds.outside)
         self._own_seeds.inside, LOOPS.idle[:] = {}, [False] * len(LOOPS.idle)
         try:
-            with Session(config, given.include, own_seeds=self._own_seeds).running():
+            with ScriptStart(config, given.include, own_seeds=self._own_seeds).running():
                 exec(code, shell.user_ns)
         except Stopped:
             raise KeyboardInterrupt from None  # so that the cells below do not run on a model that is not trained yet

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from resumer.script.nest import Nest
 
 
-class Session:
+class ScriptStart:
     """NumPy and Paddle are touched only once the script has imported them, as it may set their variables first."""
 
     def __init__(
