@@ -11,7 +11,6 @@ from click.testing import CliRunner
 
 import resumer
 from resumer.cli import resumer_command
-from resumer.cli import train as train_command
 from tests import processes, toy
 
 UNLUCKY = f"trainer={processes.ROOT / 'tests/launch/mishaps.py'}:Unlucky"
@@ -97,7 +96,7 @@ def test_sigterm_before_a_child_has_handlers_still_gives_143(launch):
     ],
 )
 def test_mistakes_are_told_before_anything_starts(arguments, environment, message, monkeypatch):
-    monkeypatch.setattr(train_command.signal, "signal", lambda *_: None)  # these are the test runner's
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # these are the test runner's
     toy.config_file("job.yaml", "run")
     result = CliRunner().invoke(resumer_command, ["train", "job.yaml", *arguments], env=environment)
     assert result.exit_code == 2

@@ -114,7 +114,7 @@ def test_another_programs_files_are_not_overwritten(tmp_path):
 
 def test_speed_and_time_left_count_only_this_start():
     class Recorder:
-        has_bar = False
+        has_bar, shows_progress = False, True
 
         def say(self, line):
             self.line = line
