@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= .venv-torch/bin/python
 
-.PHONY: demo test test-2.6 test-mounts test-published test-windows lint benchmark campaign
+.PHONY: demo test test-2.6 test-mounts test-published test-suites test-windows lint benchmark campaign
 
 demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
@@ -17,6 +17,10 @@ test-mounts: .venv/.dev
 # Downloads a model of 91 MB, and takes about ten minutes.
 test-published: .venv/.dev
 	$(BIN)/pytest -m download
+
+# Stops and kills PaddleSeg, PaddleDetection, PaddleOCR and PaddleNLP.
+test-suites: .venv-suites/.dev
+	.venv-suites/bin/pytest -n 2 -m suites tests/suites
 
 # The core's tests on Paddle 2.6, without those of what it lacks.
 CORE := $(addprefix tests/,test_trainer.py checkpoint config data distributed engine importing optim promises) \
@@ -56,4 +60,11 @@ campaign: .venv/.dev
 .venv-2.6/.dev: setup.cfg
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[dev]" "paddlepaddle==2.6.*" "protobuf<7"
+	touch $@
+
+# The suites' own pins contradict each other, and name much that training does not use.
+.venv-suites/.dev: setup.cfg tests/suites/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . --requirement tests/suites/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-deps paddleseg==2.8.0 paddledet==2.6.0 paddleocr==2.10.0 paddlenlp==2.8.1
 	touch $@

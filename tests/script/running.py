@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 
 from resumer import cli
@@ -89,4 +90,4 @@ def assert_same_end(folder, reference):
 
 def saved_files(folder):
     files = sorted(folder.rglob("*.pdparams"))
-    return {str(f.relative_to(folder)): [v.numpy().tobytes() for v in paddle.load(str(f)).values()] for f in files}
+    return {str(f.relative_to(folder)): [np.array(v).tobytes() for v in paddle.load(str(f)).values()] for f in files}
