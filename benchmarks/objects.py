@@ -57,5 +57,5 @@ def replay_buffer(run_dir: str) -> tuple[float, float]:
         ours, began = time.perf_counter() - began, time.perf_counter()
         sv.state.clear()
     began = time.perf_counter()
-    paddle.save({"buffer": buffer}, f"{run_dir}/pickled")
+    paddle.save({"buffer": list(buffer)}, f"{run_dir}/pickled")  # it refuses a deque
     return ours, time.perf_counter() - began
