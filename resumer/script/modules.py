@@ -40,8 +40,11 @@ def is_rewritten(namespace: dict[str, Any]) -> bool:
 
 def own_modules() -> dict[str, dict[str, Any]]:
     """The variables of each of the user's modules, by its name."""
-    spaces = {name: vars(module) for name, module in list(sys.modules.items()) if type(module) is ModuleType}
-    return {name: space for name, space in spaces.items() if NAME in space and not name.startswith("paddle.")}
+    return {
+        name: module.__dict__
+        for name, module in sys.modules.copy().items()
+        if type(module) is ModuleType and NAME in module.__dict__ and not name.startswith("paddle.")
+    }
 
 
 def is_users(file: str) -> bool:

@@ -1,6 +1,7 @@
 """Hears of the script's backward passes and updates, and makes steps of them."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -89,7 +90,7 @@ class Updates:
             return
         scaled, plain = self._scaled
         loss, self._scaled = plain if loss is scaled else loss, (None, None)
-        if loss is not None and loss.size == 1 and len(self._losses) < 10_000:
+        if loss is not None and math.prod(loss.shape) == 1 and len(self._losses) < 10_000:
             self._losses.append(readings.of(loss))
         self._passes, self._has_had_backward = self._passes + 1, True
         self._on_backward()
