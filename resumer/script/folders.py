@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from resumer.script import modules
@@ -22,6 +23,10 @@ _REPEATED = (
     (shutil, "rmtree", FileNotFoundError, _is_gone),
     (os, "remove", FileNotFoundError, _is_gone),
     (os, "unlink", FileNotFoundError, _is_gone),
+    (os, "rmdir", FileNotFoundError, _is_gone),
+    (Path, "unlink", FileNotFoundError, _is_gone),
+    (Path, "rmdir", FileNotFoundError, _is_gone),
+    (Path, "mkdir", FileExistsError, os.path.isdir),
     (os, "mkdir", FileExistsError, os.path.isdir),
     (os, "makedirs", FileExistsError, os.path.isdir),
 )
