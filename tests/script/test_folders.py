@@ -1,7 +1,6 @@
 """What a killed start had done on disk is done again without an error."""
 
-import signal
-
+from tests import processes
 from tests.script.running import project, run
 
 KEEPS_TWO = """
@@ -29,7 +28,7 @@ def test_a_script_that_deletes_its_old_models_goes_on_after_a_kill(tmp_path):
     folder = project(tmp_path / "project")
     (folder / "own.py").write_text(KEEPS_TWO)
     assert run(folder, "own.py", every=100, at=3).code == 143
-    assert run(folder, "own.py", every=100, at=5, number=signal.SIGKILL).code == -9
+    assert run(folder, "own.py", every=100, at=5, number=processes.KILL).code == -9
     last = run(folder, "own.py", every=100)
     assert "final 7 7.txt 8 8.txt" in last.out, last.err
     assert sorted(path.name for path in (folder / "by-path").iterdir()) == ["7", "7.txt", "8", "8.txt"]

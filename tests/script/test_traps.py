@@ -1,9 +1,8 @@
 """Ordinary loops that a resume could get wrong without a word. Each is exact, or is named."""
 
-import signal
-
 import pytest
 
+from tests import processes
 from tests.script.running import result, run
 from tests.script.test_contract import script
 
@@ -146,7 +145,7 @@ log.close()
     run(here, script(here, body), at=4)
     (here / "crash").touch()
     assert run(here, "own.py").code == 9
-    run(here, "own.py", every=99, at=4, number=signal.SIGKILL)
+    run(here, "own.py", every=99, at=4, number=processes.KILL)
     for _ in range(2):
         assert run(here, "own.py").code == 0
         assert [(here / name).read_text() for name in ("log.txt", "table.csv")] == [lines, f"head\n{lines}"]
@@ -163,7 +162,7 @@ for step in range(9):
 """
     here = tmp_path / "project"
     run(here, script(here, body), at=2)
-    assert run(here, "own.py", every=99, at=5, number=signal.SIGKILL).warnings == []
+    assert run(here, "own.py", every=99, at=5, number=processes.KILL).warnings == []
     assert run(here, "own.py").warnings == [
         "warning: best was written after the checkpoint, and is loaded now, so the run may differ"
     ]
@@ -176,7 +175,7 @@ weight = paddle.to_tensor(1.0, stop_gradient=False)
 for step in range(200):
     (weight * weight).backward()
 """
-    killed = run(tmp_path / "a", script(tmp_path / "a", body, head=""), at=150, number=signal.SIGKILL)
+    killed = run(tmp_path / "a", script(tmp_path / "a", body, head=""), at=150, number=processes.KILL)
     assert killed.warnings == [
         "warning: after 100 backward passes the script has no Paddle optimizer, so nothing is saved"
     ]

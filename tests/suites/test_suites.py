@@ -1,11 +1,11 @@
 """Paddle's suites, as their wheels have them, end with the same bits however they are stopped."""
 
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
 
+from tests import processes
 from tests.script.running import assert_same_end, command
 from tests.suites import pictures
 
@@ -39,7 +39,7 @@ def test_a_stop_and_a_kill_change_nothing(tmp_path, suite, workers):
     straight = starter(tmp_path / "straight", words)()
     assert (straight.code, straight.warnings) == (0, []), straight.err
     start = starter(tmp_path / "disturbed", words)
-    starts = [start(at=5), start(at=6, number=signal.SIGKILL), start(), start()]
+    starts = [start(at=5), start(at=6, number=processes.KILL), start(), start()]
     assert [(each.code, each.warnings) for each in starts] == [(143, []), (-9, []), (0, []), (0, [])]
     edits = {line.split()[1] for each in starts for line in each.out.splitlines() if line.startswith("  edited ")}
     assert edits <= {"arguments.logging_dir:"}  # which has the time in it
