@@ -55,8 +55,7 @@ class ScriptStart:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        getattr(random.seed, "__wrapped__", random.seed)(self._start_seed())
-        self._listen_to_seeds(random, "random")
+        self._seed_and_listen(random, "random", self._start_seed())
         self._logs.listen(self._patches)
         for name in [name for name in self._hooks if name in sys.modules]:
             self._hooks.pop(name)()
@@ -80,15 +79,16 @@ class ScriptStart:
 
     # As each library arrives
 
-    def _listen_to_seeds(self, owner: Any, library: str) -> None:
+    def _seed_and_listen(self, owner: Any, library: str, seed: int) -> None:
+        """A notebook listens already, and must not take this seed for the user's."""
+        getattr(owner.seed, "__wrapped__", owner.seed)(seed)
         if not self._is_notebook:
             self._own_seeds.listen_to(self._patches, owner, library)
 
     def _with_numpy(self) -> None:
         import numpy as np
 
-        getattr(np.random.seed, "__wrapped__", np.random.seed)(self._start_seed() % 2**32)
-        self._listen_to_seeds(np.random, "numpy")
+        self._seed_and_listen(np.random, "numpy", self._start_seed() % 2**32)
         seed_new_generators(self._patches)
 
     def _with_paddle(self) -> None:
@@ -99,8 +99,7 @@ class ScriptStart:
         from resumer.script.run import Run
 
         self._after_paddle()
-        getattr(paddle.seed, "__wrapped__", paddle.seed)(self._start_seed())
-        self._listen_to_seeds(paddle, "paddle")
+        self._seed_and_listen(paddle, "paddle", self._start_seed())
         options = {"folder": self._folder, "observers": self._observers, "is_notebook": self._is_notebook}
         options["logs"] = self._logs
         make_run = partial(Run, config=self._config, spent=lambda: time.monotonic() - self._began, **options)  # type: ignore[arg-type]
