@@ -246,12 +246,12 @@ class Supervisor:
         return self.status != "running"
 
     def _check_entered(self, call: str) -> None:
-        if self.status == "ready":
+        if self._engine.status == "ready":
             raise ConfigError(f"sv.{call}() belongs inside `with Supervisor(...) as sv:`")
 
     def _check_running(self, call: str) -> None:
-        self._check_entered(call)
-        if self.status != "running":
+        if self._engine.status != "running":
+            self._check_entered(call)
             raise ConfigError(f"sv.{call}() was called after the run has {self.status}")
         if self._engine.phase is Phase.RESTORED and self._engine.is_at_end:
             raise ConfigError("this run has already finished: ask sv.should_stop() before a step, not only after it")

@@ -62,8 +62,8 @@ class Cadence:
 
     def __init__(self, start: Moment) -> None:
         self._before = self._now = start
-        self._since: dict[tuple[str, Interval], float] = {}
-        self._fired: set[tuple[str, Interval]] = set()
+        self._since: dict[tuple[str, float], float] = {}
+        self._fired: set[tuple[str, float]] = set()
 
     def advance(self, now: Moment) -> None:
         self._before, self._now = self._now, now
@@ -76,6 +76,7 @@ class Cadence:
             return False
         if interval.unit != "seconds":
             return interval.due(self._before, self._now)
-        if self._now.seconds - self._since.get((purpose, interval), 0.0) >= interval.amount:
-            self._fired.add((purpose, interval))
-        return (purpose, interval) in self._fired
+        clock = purpose, interval.amount
+        if self._now.seconds - self._since.get(clock, 0.0) >= interval.amount:
+            self._fired.add(clock)
+        return clock in self._fired

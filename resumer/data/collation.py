@@ -11,6 +11,8 @@ from resumer.data import slots
 from resumer.errors import ConfigError
 from resumer.state import memory
 
+_SEQUENCES = (tuple, list)
+
 
 def _rebuilt(like: Any, items: Any) -> Any:
     return type(like)(*items) if hasattr(like, "_fields") else tuple(items) if isinstance(like, tuple) else list(items)
@@ -45,7 +47,7 @@ def collate(samples: Sequence[Any], empty: Callable[..., np.ndarray] | None = No
             return stacked.astype(wanted, copy=False)
         if isinstance(first, Mapping):
             return {key: collate([sample[key] for sample in samples], empty, f"{where}[{key!r}]") for key in first}
-        if isinstance(first, tuple | list):
+        if isinstance(first, _SEQUENCES):
             columns = enumerate(zip(*samples, strict=True))
             return _rebuilt(first, [collate(column, empty, f"{where}[{index}]") for index, column in columns])
     except (ValueError, KeyError):
@@ -62,8 +64,8 @@ def _leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
         changed = copy(batch)  # of its own kind
         changed.update({key: _leaves(value, change) for key, value in batch.items()})
         return changed
-    if isinstance(batch, tuple | list):
-        return _rebuilt(batch, [_leaves(item, change) for item in batch])
+    if isinstance(batch, _SEQUENCES):
+        return _rebuilt(batch, [change(item) if type(item) is np.ndarray else _leaves(item, change) for item in batch])
     return change(batch)
 
 

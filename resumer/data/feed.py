@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from itertools import repeat
+from itertools import repeat, takewhile
 from typing import Any
 
 from resumer.config.edits import Edit
@@ -278,7 +278,7 @@ class Feed:
                 memory.on_the_cpu(work.open)
             if bring_back:
                 bring_back()
-            for batch in iter(lambda: next(batches, None), None):
+            for batch in takewhile(bool, batches):
                 keeps_state = self._sampled and batch.after.offset
                 yield batch._replace(after=batch.after._replace(state=at.state)) if keeps_state else batch
         finally:

@@ -33,7 +33,7 @@ def computed(recipe: Recipe, at: Position) -> Iterator[Sequence[int]]:
         indices: Any = (
             np.arange(start, stop) if at.order is None else permutation.shuffled(at.order, at.length, start, stop)
         )
-        yield from (indices[i : i + size] for i in range(0, stop - start, size))
+        yield from [indices[i : i + size] for i in range(0, stop - start, size)]
 
 
 class SampledOrder:

@@ -1,8 +1,8 @@
 """Gives all ranks equally many forward passes, if those call collectives and would else wait for each other in vain."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import paddle
 from paddle.distributed.communication.group import Group
@@ -13,6 +13,8 @@ from resumer.data.batches import Batch
 from resumer.distributed.group import Ranks
 from resumer.state.layers import Layers
 from resumer.state.part import Captured, Fresh, Part, Saved
+
+T = TypeVar("T")
 
 
 class Lockstep(Part):
@@ -49,12 +51,13 @@ class Lockstep(Part):
         """Between validation batches. A rank that others wait for cannot leave alone."""
         return next(filter(None, self._ranks.exchange(own)), None) if self.calls_collectives else own
 
+    def watching(self) -> AbstractContextManager[None]:
+        """Around the user's code, until that is known to call collectives."""
+        return nullcontext() if self._ranks.size == 1 or self.calls_collectives else self._noticing()
+
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around the user's code. Each of Paddle's collectives asks its group for `process_group`."""
-        if self._ranks.size == 1 or self.calls_collectives:
-            yield
-            return
+    def _noticing(self) -> Iterator[None]:
+        """Each of Paddle's collectives asks its group for `process_group`."""
         usual, self.calls_collectives = Group.process_group, False
 
         def noticed(group: Group) -> Any:
@@ -67,12 +70,11 @@ class Lockstep(Part):
         finally:
             Group.process_group = usual
 
-    @contextmanager
-    def looking_away(self) -> Iterator[None]:
-        """Around an update, whose collectives an idle rank joins in any case."""
-        known = self.calls_collectives
-        yield
+    def unwatched(self, update: Callable[..., T], *arguments: Any) -> T:
+        """Call an update, whose collectives an idle rank joins in any case."""
+        known, result = self.calls_collectives, update(*arguments)
         self.calls_collectives = known
+        return result
 
     def capture(self) -> Captured:
         return Captured({"calls_collectives": self.calls_collectives} if self._ranks.size > 1 else {})

@@ -1,11 +1,14 @@
 """The one message that ranks exchange per step, so that all save, stop and roll back at the same one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from resumer.data import fingerprints
+from resumer.data.batches import Batch
 from resumer.distributed.group import Ranks
+from resumer.engine.step import Outcome
 from resumer.engine.stops import outranking
-from resumer.metrics.means import Means
+from resumer.metrics.means import Means, floats
 
 
 class RankMessage(NamedTuple):
@@ -19,11 +22,38 @@ class RankMessage(NamedTuple):
     samples: int  # behind the metrics
     validation: dict[str, float]  # what the user's own loop logged; the chief's counts
     batches: fingerprints.Fingerprints  # taken since the last boundary
-    can_save: bool = True
+    can_save: bool
 
 
-def agree(ranks: Ranks, own: RankMessage) -> RankMessage:
-    messages = ranks.exchange(own)
+class Agreement:
+    """Collects what this rank has to tell, and keeps what holds for all since the latest boundary."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.wants_to_finish = False
+        self.unscored: dict[str, float] = {}  # a validation that counts only at the boundary
+        self._taken: fingerprints.Fingerprints = {}
+        self.stop: str | None = None
+        self.can_save, self.seconds = True, 0.0
+
+    def note_batch(self, stream: str, batch: Batch) -> None:
+        self._taken[stream, batch.epoch, batch.offset] = batch.fingerprint
+
+    def reach(self, stop: str | None, save: bool, can_save: bool, seconds: float, step: Outcome | None) -> RankMessage:
+        """`step` is the one whose metrics wait for those of the other ranks."""
+        metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
+        finish, validation, taken = self.wants_to_finish, self.unscored, self._taken
+        self.unscored, self._taken = {}, {}
+        agreed = RankMessage(stop, finish, save, seconds, metrics, samples, validation, taken, can_save)
+        if self._ranks.size > 1:
+            agreed = _merged(self._ranks.exchange(agreed))
+        if agreed.stop:
+            self.stop = outranking(self.stop, agreed.stop)
+        self.can_save, self.seconds = agreed.can_save, agreed.seconds
+        return agreed
+
+
+def _merged(messages: Sequence[RankMessage]) -> RankMessage:
     fingerprints.check_equal([message.batches for message in messages])
     means, stop = Means(), None
     for message in messages:

@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal
 
 from resumer.checkpoint import fit
-from resumer.checkpoint.progress import Progress, Score, Scores
+from resumer.checkpoint.progress import Progress, Scores
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config.edits import Edit
 from resumer.config.intervals import Cadence, Interval, Moment
@@ -19,11 +18,10 @@ from resumer.data import seeding
 from resumer.data.batches import Batch
 from resumer.data.feed import Feed
 from resumer.data.feeds import Feeds
-from resumer.data.fingerprints import Fingerprints
 from resumer.data.recipe import Recipe
 from resumer.distributed import group
 from resumer.engine import environment, messages, rules
-from resumer.engine.agreement import RankMessage, agree
+from resumer.engine.agreement import Agreement
 from resumer.engine.doubts import Doubts
 from resumer.engine.guard import Guard
 from resumer.engine.journal import Journal
@@ -31,16 +29,17 @@ from resumer.engine.mirroring import Mirroring
 from resumer.engine.observer import Observer, RunView
 from resumer.engine.restore import Rebuild, Restored, Restorer, RunLength, rate_lines
 from resumer.engine.rules import VALIDATION, Task
-from resumer.engine.saver import Saver, Writer
+from resumer.engine.saver import Saver
 from resumer.engine.scored_with import ScoredWith
+from resumer.engine.scoring import Scoring
 from resumer.engine.step import Outcome, Step
-from resumer.engine.stops import Stops, outranking
+from resumer.engine.stops import Stops
 from resumer.engine.structure import Structure
+from resumer.engine.writer import Writer
 from resumer.errors import CheckpointError, ConfigError, ResumerError
 from resumer.metrics.console import Console
 from resumer.metrics.curves import Curves
 from resumer.metrics.logbook import Logbook, Place
-from resumer.metrics.means import floats
 from resumer.optim import precision
 from resumer.optim.average import Average
 from resumer.optim.schedule import Planner, Schedules
@@ -137,30 +136,30 @@ class Engine:
             config, self._parts, self.writer, ranks, self._journal, curves, frozen.compare, self.after_save
         )
 
+        self._scoring = Scoring(config.checkpoint.keep_best, self.schedules, self.logbook, console.warn)
+        self._agreement, self._end = Agreement(ranks), rules.End.of(config)
+        self._save_every = config.checkpoint.every if isinstance(config.checkpoint.every, Interval) else None
+
         scores = Scores(config.validate.monitor, config.validate.mode)
-        self._progress = Progress(scores=scores, horizon=self.schedules.horizon)
+        self._move_to(Progress(scores=scores, horizon=self.schedules.horizon))
         self.status: Status = "ready"
         self.phase = Phase.RESTORED
         self.resumed_from: StoredCheckpoint | None = None
         self.had_finished = False  # before this start
         self._began, self._cadence = time.monotonic(), Cadence(Moment())
-        self._agreed = RankMessage(None, False, False, 0.0, {}, 0, {}, {})  # at the latest boundary
         self._unlogged: Outcome | None = None  # a step whose metrics wait for those of the other ranks
-        self._unscored: dict[str, float] = {}  # a validation that counts only at the boundary
-        self._taken: Fingerprints = {}  # for the ranks to compare
-        self._wants_to_finish = self._tasks_are_postponed = self._told_of_monitor = False
+        self._tasks_are_postponed = False
         self._ending = ""  # how this start ended, for the history
 
     @property
     def progress(self) -> Progress:
         return self._progress
 
-    def _update(self, **changes: Any) -> None:
-        self._progress = replace(self._progress, **changes)
+    def _move_to(self, progress: Progress) -> None:
+        self._progress, self.is_at_end = progress, self._end.is_reached(progress)
 
-    @property
-    def is_at_end(self) -> bool:
-        return rules.is_at_end(self._progress, self.config)
+    def _update(self, **changes: Any) -> None:
+        self._move_to(self._progress.but(changes))
 
     # Entering and leaving
 
@@ -239,7 +238,7 @@ class Engine:
         choice = self.ranks.by_chief(lambda: self._restorer.choose(self.folder, reversed(steps().items()), ()))
         if choice.checkpoint is None:
             raise CheckpointError(f"{self.folder.shown} has no checkpoint to roll back to")
-        self._wants_to_finish = False
+        self._agreement.wants_to_finish = False
         restored = self._continue_from(choice)
         self.console.say(f"rolled back to step {choice.checkpoint.step}")
         self._report(restored)
@@ -248,7 +247,7 @@ class Engine:
     def _continue_from(self, choice: Choice) -> Restored:
         """Bring the objects, the run folder and the mirror to the chosen checkpoint, or to the run's beginning."""
         restored = self._restorer.restore(choice.checkpoint, choice.fresh) if choice.checkpoint else self._begin()
-        self._progress = progress = restored.progress
+        self._move_to(progress := restored.progress)
         self.had_finished = progress.finished and self.is_at_end
         edits_come_too_late = self.had_finished and restored.is_steered
         self._journal.continue_from(choice, progress.step, self.live.least_bytes(), copy_config=not edits_come_too_late)
@@ -290,13 +289,7 @@ class Engine:
             self._saver.is_off = True
             self.console.warn(messages.nothing_trained(self.folder.shown, restored.edits))
             return
-        for warning in restored.warnings:
-            self.console.warn(warning)
-        if lines := [*(f"edited {edit}" for edit in restored.edits), *restored.lines]:
-            self.console.say("\n".join(f"  {line}" for line in lines))
-            self.curves.text("edits", "\n".join(lines))
-        if restored.edits:
-            self._journal.note("edit", step, "; ".join(map(str, restored.edits)))
+        self._journal.report(step, restored.edits, restored.lines, restored.warnings)
         if restored.is_steered:
             self._update(edited_at=tuple(sorted({*self._progress.edited_at, step})))
 
@@ -312,7 +305,7 @@ class Engine:
             lines = [f"{checkpoint.path} does not fit this model", *fit.table(misfits)]
             raise CheckpointError("\n".join([*lines, "Use the config that it was trained with."]))
         optimizers = [fit.Difference(name, "", "", optimizer=name) for name in self.live.optimizers]
-        self._progress = self._restorer.restore(checkpoint, optimizers).progress
+        self._move_to(self._restorer.restore(checkpoint, optimizers).progress)
         self.live.objects.leave()
 
     # Data
@@ -339,7 +332,7 @@ class Engine:
     def take(self, feed: Feed) -> Batch:
         """The next batch of a stream. If it cannot be loaded, the stream stays where it was."""
         batch = self.feeds.take(feed)
-        self._taken[feed.loader.name, batch.epoch, batch.offset] = batch.fingerprint
+        self._agreement.note_batch(feed.loader.name, batch)
         for observer in self._observers:
             observer.on_batch(feed, batch)
         return batch
@@ -371,14 +364,13 @@ class Engine:
             return self.boundary()
         if self._has_tasks():  # the ranks may only now have heard that this step is the last
             return Next.PENDING
-        if self._agreed.can_save and (self.is_at_end or self._agreed.stop):
+        if self._agreement.can_save and (self.is_at_end or self._agreement.stop):
             self._conclude()
             return Next.END
-        every = self.config.checkpoint.every
-        due = self._is_milestone() | (every != "auto" and self.is_due("checkpoint", every))
+        due = self._is_milestone() | self._cadence.due("checkpoint", self._save_every)
         if self._progress.finished:  # an edit has made the run longer
             self._update(finished=False)
-        self._saver.at_boundary(self._progress, due, self._agreed.can_save)
+        self._saver.at_boundary(self._progress, due, self._agreement.can_save)
         return Next.STEP
 
     def begin_training(self) -> None:
@@ -416,18 +408,12 @@ class Engine:
 
     def _agree(self, can_save: bool = True) -> None:
         """Settle what holds for all ranks, with one message."""
-        stop, save, step = self.stop_reason(), self._saver.is_wanted(), self._unlogged
-        metrics, samples = (floats(step.metrics), step.samples) if step else ({}, 0)
-        taken, self._taken = self._taken, {}
-        agreed = RankMessage(
-            stop, self._wants_to_finish, save, self._seconds, metrics, samples, self._unscored, taken, can_save
-        )
-        if self.ranks.size > 1:
-            agreed = agree(self.ranks, agreed)
-            self._log_step(agreed.metrics)
-        self._agreed, self._unscored = agreed._replace(stop=outranking(self._agreed.stop, agreed.stop)), {}
+        stop, save = self.stop_reason(), self._saver.is_wanted()
+        agreed = self._agreement.reach(stop, save, can_save, self._seconds, self._unlogged)
+        if self._unlogged:
+            self._log_step(self._unlogged, agreed.metrics)
         self._saver.requested = agreed.save
-        self.stops.request(self._agreed.stop)
+        self.stops.request(self._agreement.stop)
         if agreed.finish:
             self._update(ended_for_good=True)
         if agreed.validation:
@@ -435,7 +421,7 @@ class Engine:
 
     def _is_milestone(self) -> bool:
         progress, every = self._progress, self.config.checkpoint.keep_every
-        due = self.is_due("keep", every)
+        due = self._cadence.due("keep", every)
         if due and every and every.unit != "steps" and progress.step not in progress.milestones:
             self._update(milestones=(*progress.milestones, progress.step))
         return due
@@ -460,8 +446,8 @@ class Engine:
             self.console.say(messages.finished(self.folder.shown, progress, patience, self.had_finished))
             self.live.end_training()
         else:
-            self._ending = self._agreed.stop or ""
-            self.console.say(messages.stopped(progress.step, self._agreed.stop))
+            self._ending = self._agreement.stop or ""
+            self.console.say(messages.stopped(progress.step, self._agreement.stop))
             self.curves.close()  # a resume would cut off whatever is logged from here on
         for observer in self._observers:
             observer.on_end(self._view())
@@ -479,13 +465,16 @@ class Engine:
     def pending(self) -> Iterator[str]:
         """The names of the tasks that this step owes. Each counts as done once the next is asked for."""
         while self._has_tasks():
+            if self._unlogged and self._progress.owed[0] == VALIDATION:
+                self._agree()  # the step's row comes first, whether or not a stop puts the validation off
+                continue
             yield self._progress.owed[0]
             if not self._tasks_are_postponed:
                 self._update(owed=self._progress.owed[1:])
 
     def postpone_tasks(self, stop: str) -> None:
         """All ranks have cut the task at hand short for this stop. The next start does it, and those after it."""
-        self._agreed, self._tasks_are_postponed = self._agreed._replace(stop=stop), True
+        self._agreement.stop, self._tasks_are_postponed = stop, True
 
     # The step
 
@@ -499,28 +488,28 @@ class Engine:
         `rates` are given for an update that is the user's own business altogether: it is not guarded either.
         """
         self.phase, before, main = Phase.STEPPED, self._progress, self.feeds.main
-        self._unlogged = outcome = self.step.end(metrics, rates)
+        outcome = self.step.end(metrics, rates)
         if self.average and not self.guard.passed_over:
             self.average.update()
         step, epoch = before.step + 1, main.position.epoch if main else before.epoch
         self.schedules.move_to(step, epoch)
-        self._cadence.advance(Moment(step, epoch, self._seconds if self.ranks.size == 1 else self._agreed.seconds))
-        owed = tuple(task.name for task in self._tasks if self.is_due(task.name, task.every) or step in task.also_at)
+        self._cadence.advance(Moment(step, epoch, self._seconds if self.ranks.size == 1 else self._agreement.seconds))
+        owed = rules.tasks_due(self._tasks, self._cadence, step)
         self._update(step=step, epoch=epoch, epoch_before=before.epoch, owed=owed)
         self._saver.step_took(outcome.seconds)
-        self.logbook.count(sum(batch.size for batch in outcome.batches), outcome.seconds)
+        self.logbook.count(sum([batch.size for batch in outcome.batches]), outcome.seconds)
         if self.ranks.size == 1:
-            self._log_step(outcome.metrics)
+            self._log_step(outcome, outcome.metrics)
+        else:
+            self._unlogged = outcome
         if not self.guard.rollback_due:
             for observer in self._observers:
                 observer.on_step(self._view(), outcome.metrics)
         return outcome.metrics
 
-    def _log_step(self, metrics: Mapping[str, Any]) -> None:
-        """Take the finished step's metrics over all ranks."""
-        step, self._unlogged = self._unlogged, None
-        if step is None:
-            return
+    def _log_step(self, step: Outcome, metrics: Mapping[str, Any]) -> None:
+        """`metrics` are the finished step's, over all ranks."""
+        self._unlogged = None
         if not self.guard.passed_over:
             if not step.guarded and not math.isfinite(float(metrics.get("loss", 0.0))):
                 self.guard.trip("loss", None, step.batches)
@@ -528,7 +517,7 @@ class Engine:
                 self.logbook.add(metrics)
         if self.guard.passed_over_steps is not self._progress.passed_over:
             self._update(passed_over=self.guard.passed_over_steps)
-        if self.is_due("log", self.config.log.every):
+        if self._cadence.due("log", self.config.log.every):
             self.logbook.write_row(self._place(), step.rates)
 
     def is_due(self, purpose: str, interval: Interval | None) -> bool:
@@ -550,7 +539,7 @@ class Engine:
     def log_validation(self, metrics: dict[str, float]) -> None:
         """Of this rank alone, at any time. It counts as a score once the step is complete and the ranks agree."""
         if self.ranks.size > 1 or self.phase is Phase.IN_STEP:
-            self._unscored |= metrics
+            self._agreement.unscored |= metrics
             self.logbook.write("validation", self._progress.step, metrics)
         else:
             self._write_validation(metrics)
@@ -563,25 +552,14 @@ class Engine:
             observer.on_validation(self._view(), metrics)
 
     def _write_validation(self, metrics: dict[str, float]) -> None:
-        is_best, scores = self._take_score(metrics), self._progress.scores
-        self.logbook.write("validation", self._progress.step, metrics, "  (best)" if is_best else "")
-        if scores.scored_at is None and not self._told_of_monitor:
-            self._told_of_monitor = True
-            self.console.warn(
-                f"no best checkpoint is kept, as this validation has no {scores.monitor!r}; "
-                f"set validate's monitor to one of {list(metrics)}, and its mode to min or max"
-            )
+        before = self._progress.scores
+        self._take_score(metrics)
+        self._scoring.write(self._progress, metrics, before)
 
-    def _take_score(self, metrics: Mapping[str, float]) -> bool:
-        """Count a validation, once a step, and have it saved if it is among the best. Says whether it is the best."""
-        step, scores, keep = self._progress.step, self._progress.scores, max(self.config.checkpoint.keep_best, 1)
-        if scores.monitor not in metrics or scores.scored_at == step:
-            return False
-        score = Score(step, metrics[scores.monitor])
-        self._update(scores=(scores := scores.after(score, keep)))
-        self.schedules.take_score(score.value)
-        self._saver.requested |= score in scores.ranking[:keep]
-        return score == scores.best
+    def _take_score(self, metrics: Mapping[str, float]) -> None:
+        before, scores = self._progress.scores, self._scoring.count(self._progress, metrics)
+        self._update(scores=scores)
+        self._saver.requested |= self._scoring.is_among_the_best(before, scores)
 
     # Requests
 
@@ -596,7 +574,7 @@ class Engine:
 
     def finish(self) -> None:
         """End the run for good at the next boundary."""
-        self._wants_to_finish = True
+        self._agreement.wants_to_finish = True
         if self.ranks.size == 1:
             self._update(ended_for_good=True)
 

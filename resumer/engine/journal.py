@@ -13,6 +13,7 @@ from resumer.checkpoint import abilities, disk, lineage
 from resumer.checkpoint.progress import PassedOver
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.config import recording
+from resumer.config.edits import Edit
 from resumer.config.schema import Config
 from resumer.distributed.group import Ranks
 from resumer.errors import ConfigError, ResumerError, StorageError
@@ -178,6 +179,16 @@ class Journal:
         """Add an event to the history."""
         if self._is_open:
             history.append(self._folder, kind, step, detail, training_seconds)
+
+    def report(self, step: int, edits: Sequence[Edit], lines: Sequence[str], warnings: Sequence[str]) -> None:
+        """How this start differs from the one before: on the console, in TensorBoard and in the history."""
+        for warning in warnings:
+            self._console.warn(warning)
+        if shown := [*(f"edited {edit}" for edit in edits), *lines]:
+            self._console.say("\n".join(f"  {line}" for line in shown))
+            self._curves.text("edits", "\n".join(shown))
+        if edits:
+            self.note("edit", step, "; ".join(map(str, edits)))
 
     def keep_passes(self, passes: Sequence[PassedOver]) -> None:
         """Written at once: if the fault does not come again, a resume would otherwise take another path."""

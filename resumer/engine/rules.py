@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 
 from resumer.checkpoint.progress import PassedOver, Progress
-from resumer.config.intervals import Interval
+from resumer.config.intervals import Cadence, Interval
 from resumer.config.schema import Config
 
 VALIDATION = "validation"
@@ -20,14 +20,31 @@ class Task:
     also_at: Container[int] = ()
 
 
-def is_at_end(progress: Progress, config: Config) -> bool:
-    """Whether the run has had all its steps. Worked out anew, so that an edit can lengthen a finished run."""
-    return (
-        progress.ended_for_good
-        or progress.step >= (config.train.steps or math.inf)
-        or progress.epoch >= (config.train.epochs or math.inf)
-        or progress.scores.since_best >= (config.validate.patience or math.inf)
-    )
+def tasks_due(tasks: Iterable[Task], cadence: Cadence, step: int) -> tuple[str, ...]:
+    return tuple([task.name for task in tasks if cadence.due(task.name, task.every) or step in task.also_at])
+
+
+@dataclass(frozen=True)
+class End:
+    """When a run has had all its steps. It follows the config, so that an edit can lengthen a finished run."""
+
+    steps: float
+    epochs: float
+    patience: float
+
+    @classmethod
+    def of(cls, config: Config) -> "End":
+        return cls(
+            *(limit or math.inf for limit in (config.train.steps, config.train.epochs, config.validate.patience))
+        )
+
+    def is_reached(self, progress: Progress) -> bool:
+        return (
+            progress.ended_for_good
+            or progress.step >= self.steps
+            or progress.epoch >= self.epochs
+            or progress.scores.since_best >= self.patience
+        )
 
 
 def with_last_validation(progress: Progress) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from resumer.optim.update import Share, Updater
 from resumer.state.live import LiveObjects
 from resumer.state.part import Captured, Fresh, Part, Parts, Saved
 
+_WHOLE = Share()
 _CHECK_SHARE = 0.01  # of the time that may go into checking that `state` can be saved
 
 
@@ -64,7 +65,7 @@ class Step:
         is_auto = config.train.micro_batch_size == "auto"
         self.parts = Parts(self.updater.loss_scale, self.lockstep, self.micro_batch if is_auto else None)
         self._began = time.perf_counter()  # on Windows, `monotonic` moves only every 16 ms
-        self._share, self._samples = Share(), 0
+        self._share, self._samples = _WHOLE, 0
         self._leaves_ranks_idle = False
         self._rates: dict[str, float] | None = None
         self._checked: tuple[float, list[type]] = (0.0, [])
@@ -95,8 +96,7 @@ class Step:
         if self._rates is None:
             self._rates = self._schedules.rates()
         updater = self.updater
-        with self.lockstep.looking_away():
-            problem = updater.minimize(loss, name, self._share, self._guard.drops(updater.updates))
+        problem = self.lockstep.unwatched(updater.minimize, loss, name, self._share, self._guard.drops(updater.updates))
         if problem:
             self._guard.trip(problem, updater.updates - 1, self._feeds.taken)
 
@@ -115,7 +115,7 @@ class Step:
     def forget(self) -> None:
         """Be ready for a step's first micro-batch."""
         self.updater.forget_step()
-        self._share, self._samples, self._rates, self._leaves_ranks_idle = Share(), 0, None, False
+        self._share, self._samples, self._rates, self._leaves_ranks_idle = _WHOLE, 0, None, False
 
     def with_idle_ranks(self, batch: Batch, metrics: dict[str, Any]) -> dict[str, Any]:
         """After a batch too short for all ranks: the idle ones join the chief's updates, and take its metrics."""

@@ -12,14 +12,15 @@ from typing import Any
 
 from tensorboardX import FileWriter, SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
+
+from resumer.checkpoint import crc
 
 
 def record(event: Event) -> bytes:
     """An event as a record of an event file."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
-    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
+    return length + struct.pack("<I", crc.masked(length)) + data + struct.pack("<I", crc.masked(data))
 
 
 def event_of(record: bytes) -> Event:
@@ -29,9 +30,9 @@ def event_of(record: bytes) -> Event:
 def records_in(path: Path) -> Iterator[bytes]:
     """Those of an event file, up to the first that is damaged."""
     with path.open("rb") as file:
-        while len(head := file.read(12)) == 12 and head[8:] == struct.pack("<I", masked_crc32c(head[:8])):
+        while len(head := file.read(12)) == 12 and head[8:] == struct.pack("<I", crc.masked(head[:8])):
             rest = file.read(struct.unpack("<Q", head[:8])[0] + 4)
-            if rest[-4:] != struct.pack("<I", masked_crc32c(rest[:-4])):
+            if rest[-4:] != struct.pack("<I", crc.masked(rest[:-4])):
                 return
             yield head + rest
 

@@ -10,6 +10,7 @@ import paddle
 from resumer.errors import ConfigError
 from resumer.state import readings
 
+_SEQUENCES = (list, tuple)
 _ARRAYS = (paddle.Tensor, np.ndarray)
 _NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
@@ -22,7 +23,7 @@ def scalars(metrics: Mapping[Any, Any], origin: str) -> dict[str, Any]:
 def _scalar(name: Any, value: Any, origin: str) -> Any:
     if not isinstance(name, str) or name in ("step", "split"):
         raise ConfigError(f"{origin}: {name!r} cannot name a metric; use any text but 'step' and 'split'")
-    if isinstance(value, list | tuple) and len(value) == 1:  # as `paddle.Model` gives them
+    if isinstance(value, _SEQUENCES) and len(value) == 1:  # as `paddle.Model` gives them
         return _scalar(name, value[0], origin)
     if isinstance(value, _ARRAYS):
         if math.prod(value.shape) != 1:

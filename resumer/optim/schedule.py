@@ -174,8 +174,7 @@ class Schedules(Part):
         return {f"lr/{name}" if name else "lr": rate_of(v.optimizer) for name, v in self._live.optimizers.items()}
 
     def check_untouched(self) -> None:
-        now = self._schedulers()
-        if any(now.get(name) is not self._found.get(name) for name in {**now, **self._found}):
+        if self._schedulers() != self._found:
             raise ConfigError(
                 "the optimizer was given another scheduler during the run, which a resume could not build again; "
                 "set it before the Supervisor, or write one scheduler for both phases"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import paddle
 
@@ -16,8 +16,6 @@ from resumer.state import gradients, readings
 from resumer.state.live import LiveObjects
 from resumer.state.optimizers import LiveOptimizer
 
-_Loss = tuple[paddle.Tensor, SupportsFloat]
-
 
 class Share(NamedTuple):
     """What the micro-batch at hand means for the step."""
@@ -30,9 +28,9 @@ class Updater:
     def __init__(self, live: LiveObjects, settings: TrainSettings, ranks: Ranks) -> None:
         self._live, self._amp, self._largest_norm = live, settings.amp, settings.clip_grad_norm
         self.loss_scale = precision.LossScale() if settings.amp and settings.amp.dtype == "float16" else None
-        self._ranks = ranks
+        self._ranks, self._kept = ranks, readings.of if ranks.size == 1 else paddle.Tensor.detach
         self._targets: dict[str | None, tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]] = {}
-        self._losses: dict[str | None, list[_Loss]] = {}  # since the last update of that name
+        self._losses: dict[str | None, list[Any]] = {}  # since the last update of that name
         self._overflowed, self._version = False, live.layers.version
         self.updates = 0  # in this step, made or dropped
         self.backward_passes = 0
@@ -72,13 +70,13 @@ class Updater:
         with precision.autocast(self._amp, enable=False):
             self.backward_passes += 1
             if loss is not None:
-                spare_others = gradients.keep(others)  # as a generator's loss must spare the discriminator
-                self._backward(loss, share.weight)
-                spare_others()
-                self._losses.setdefault(name, []).append((loss.detach(), readings.of(loss)))
+                self._backward(loss, share.weight, others)
+                self._losses.setdefault(name, []).append(self._kept(loss))
             if not share.last:
                 return None
-            losses = self._over_all_ranks(self._losses.pop(name, []), parameters)
+            losses = self._losses.pop(name, [])
+            if self._ranks.size > 1:
+                losses = self._over_all_ranks(losses, parameters)
             self.updates += 1
             try:
                 problem = None if dropped else self._update(name, optimizers, parameters, losses)
@@ -87,21 +85,25 @@ class Updater:
             self.holds_up_others = False
             return problem
 
-    def _backward(self, loss: paddle.Tensor, weight: float) -> None:
+    def _backward(self, loss: paddle.Tensor, weight: float, spared: Sequence[paddle.Tensor]) -> None:
+        """Some parameters keep their gradients, as a generator's loss must spare the discriminator."""
+        put_back = gradients.keep(spared) if spared else None
         factor = weight * (self.loss_scale.scale if self.loss_scale else 1.0)
         if self.loss_scale and loss.dtype == paddle.float16:
             loss = loss.astype("float32")
         (loss if factor == 1 else loss * factor).backward()
+        if put_back:
+            put_back()
 
-    def _over_all_ranks(self, losses: Sequence[_Loss], parameters: Sequence[paddle.Tensor]) -> list[SupportsFloat]:
+    def _over_all_ranks(
+        self, losses: Sequence[paddle.Tensor], parameters: Sequence[paddle.Tensor]
+    ) -> list[SupportsFloat]:
         """Average the gradients. Gives the losses to judge the update by, which must be the same on every rank."""
-        if self._ranks.size == 1:
-            return [reading for _, reading in losses]
         if self._live.layers.are_wrapped:  # the user's DataParallel has done the averaging
             return []
         reached = averaging.reached(self._ranks, parameters)
         self.holds_up_others = True
-        total = sum((loss.astype("float32").reshape([1]) for loss, _ in losses), paddle.zeros([1], "float32"))
+        total = sum((loss.astype("float32").reshape([1]) for loss in losses), paddle.zeros([1], "float32"))
         averaging.average(self._ranks, [total, *map(gradients.filled_in, reached)])
         return [readings.of(total)]
 
@@ -114,7 +116,7 @@ class Updater:
     ) -> str | None:
         if self.loss_scale:
             gradients.scale(parameters, 1 / self.loss_scale.scale)
-        norm = gradients.Norm(parameters)  # the step's one wait for the device, which brings the losses along
+        norm = gradients.Norm(parameters)  # the one wait for a device, which brings the losses too
         if not all(map(math.isfinite, losses)):
             return "loss"
         if not math.isfinite(norm.value):

@@ -24,6 +24,8 @@ def _values(gradient: paddle.Tensor) -> paddle.Tensor:
 
 def _summands(gradient: paddle.Tensor) -> paddle.Tensor:
     """The values whose squares make up the norm, in a type that can hold those."""
+    if gradient.is_dense() and gradient.dtype not in _HALVES:
+        return gradient
     values = _values(paddle._C_ops.merge_selected_rows(gradient) if gradient.is_selected_rows() else gradient)
     return values.astype("float32") if values.dtype in _HALVES else values
 

@@ -58,16 +58,24 @@ class Layers:
         self._flag_places: dict[str, tuple[Any, str]] = {}
         self.version += 1
 
+    def outline(self) -> list[Any]:
+        """All that decides what `state_dict()` holds, but for the shapes of buffers. Quick enough for every step.
+
+        Members go by their ids, so keep `members()` alive beside it.
+        """
+        found: list[Any] = []
+        for layer in self._all:
+            found += map(id, layer._sub_layers.values())
+            found.append(len(layer._buffers) - len(layer._non_persistable_buffer_names_set))
+            for parameter in layer._parameters.values():
+                found += id(parameter), parameter is None or parameter.shape
+        return found
+
     def members(self) -> list[Any]:
-        """The sublayers and parameters that the known layers have just now. Quick enough for every step."""
+        """The sublayers and parameters that the known layers have just now."""
         return [
             item for layer in self._all for table in (layer._sub_layers, layer._parameters) for item in table.values()
         ]
-
-    def shapes(self) -> list[Any]:
-        """With `members`, all that decides what `state_dict()` holds, but for the shapes of buffers."""
-        counts = [len(layer._buffers) - len(layer._non_persistable_buffer_names_set) for layer in self._all]
-        return counts + [p.shape for layer in self._all for p in layer._parameters.values() if p is not None]
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """What `state_dict()` holds, as `model/head.weight`. Asked anew each time, as a forward may rebind buffers."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from operator import is_not
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +125,8 @@ class LiveObjects:
         self.objects = Objects(run, {} if state is None else state, walked, self._managed)
         self.tracked = Tracked(others, stepped, self.tracked_names, self.objects)
         self._flags, self._stepped = self.layers.flags(run), stepped
-        self._structure, self._first_forms = self._read_structure(), self.forms()
+        self._first_forms = self.forms()
+        self._note_structure()
 
     @property
     def _attributes(self) -> list[Attributes]:
@@ -161,19 +161,25 @@ class LiveObjects:
 
     # Changes of structure in mid-run
 
-    def _read_structure(self) -> tuple[list[Any], list[Any]]:
+    def _read_outline(self) -> list[Any]:
+        outline = self.layers.outline()
+        for optimizer in self.optimizers.values():
+            outline += map(id, optimizer.listed())
+        return outline
+
+    def _note_structure(self) -> None:
         trained = [parameter for optimizer in self.optimizers.values() for parameter in optimizer.listed()]
-        return self.layers.members() + trained, self.layers.shapes()
+        self._members, self._outline = self.layers.members() + trained, self._read_outline()
 
     def follow(self) -> None:
         """Take note of layers, parameters and groups that have come or gone. `layers.version` then moves on."""
-        (members, shapes), (old_members, old_shapes) = self._read_structure(), self._structure
-        if shapes != old_shapes or len(members) != len(old_members) or any(map(is_not, members, old_members)):
+        if self._read_outline() != self._outline:
+            former = self._members
             self.layers.follow()
             for optimizer in self.optimizers.values():
                 optimizer.follow(self.layers.parameters())
-            self._structure = self._read_structure()
-            self._refuse_strays({id(member) for member in old_members})
+            self._note_structure()
+            self._refuse_strays({id(member) for member in former})
 
     def _refuse_strays(self, former: set[int]) -> None:
         """One whose layer has left the model does no harm, as it gets no gradient."""
@@ -196,7 +202,7 @@ class LiveObjects:
         for name, value in given.items():
             if name not in self.optimizers or self.optimizers[name].optimizer is not value:
                 self.optimizers[name] = LiveOptimizer(name, value, parameters, self._run)
-        self.main_optimizers, self._structure = tuple(given), ([], [None])
+        self.main_optimizers, self._members, self._outline = tuple(given), [], [None]
         self.follow()
 
     def reshaped(self) -> list[str]:

@@ -15,6 +15,9 @@ from resumer.checkpoint.manifest import ITEM_SIZES
 from resumer.checkpoint.stored import Stored, StoredCheckpoint
 from resumer.checkpoint.tensor_file import Blob, raw_bytes
 
+current_place = paddle.framework._current_expected_place_  # without the last underscore, static mode has no place
+_FILL_TENSOR = getattr(paddle, "original_init", paddle.Tensor.__init__)  # newer Paddles put a slow preamble before it
+
 
 def dtype_of(tensor: paddle.Tensor) -> str:
     return str(tensor.dtype).removeprefix("paddle.")
@@ -54,11 +57,6 @@ def wait_for_device() -> None:
         paddle.device.synchronize()
 
 
-def current_place() -> Any:
-    """Without the last underscore, Paddle answers "undefined" in static mode."""
-    return paddle.framework._current_expected_place_()
-
-
 def on_the_cpu(work: Callable[..., Any], *arguments: Any) -> Any:
     """As a data worker does it. A device has other generators, and would be waited for with each sample."""
     if isinstance(current_place(), paddle.CPUPlace):
@@ -93,7 +91,9 @@ def from_array(array: np.ndarray) -> paddle.Tensor:
 
     It does copy: NumPy aligns memory differently from call to call, and a kernel's bits may depend on that.
     """
-    return paddle.Tensor(array, current_place(), False, False, None, True)
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+    _FILL_TENSOR(tensor, array, current_place(), False, False, None, True)
+    return tensor
 
 
 def watch(tensor: paddle.Tensor) -> Callable[[], bool]:

@@ -69,8 +69,9 @@ def rate_of(optimizer: Any) -> float:
 
 def listed_parameters(optimizer: Any) -> list[paddle.Tensor]:
     entries = optimizer._parameter_list or []
-    groups = optimizer._param_groups if entries and isinstance(entries[0], dict) else [{"params": entries}]
-    return [parameter for group in groups for parameter in group["params"]]
+    if entries and isinstance(entries[0], dict):
+        return [parameter for group in optimizer._param_groups for parameter in group["params"]]
+    return list(entries)
 
 
 class LiveOptimizer:

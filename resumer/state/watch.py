@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import paddle
 
@@ -10,19 +11,15 @@ from resumer.state.live import LiveObjects
 
 
 class _BackwardPasses:
-    """Counts them for the process. Paddle drops its hook after one pass, and offers no way to take one back."""
+    """Counts them for the process, in the one call through which all go. Paddle's own hook costs 1% of a small step."""
 
     def __init__(self) -> None:
-        self.count, self._is_hooked = 0, False
+        self.count, self._run = 0, paddle.base.core.eager.run_backward
+        paddle.base.core.eager.run_backward = self
 
-    def notice_next(self) -> int:
-        if not self._is_hooked:
-            self._is_hooked = True
-            paddle.base.core.eager._add_backward_final_hook(self._on_pass)
-        return self.count
-
-    def _on_pass(self) -> None:
-        self.count, self._is_hooked = self.count + 1, False
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        self.count += 1
+        self._run(*arguments, **keywords)
 
 
 _BACKWARD = _BackwardPasses()
@@ -51,7 +48,7 @@ class StepWatch:
 
     def reset(self) -> None:
         """At the start of a step."""
-        self._updated, self._passes = False, _BACKWARD.notice_next()
+        self._updated, self._passes = False, _BACKWARD.count
         if self._version != (layers := self._live.layers).version:
             self._version, self._statistics = layers.version, layers.statistics_reader()
         self._watched = [(tensor, memory.watch(tensor)) for tensor in self._statistics()]

@@ -136,6 +136,9 @@ class Construction:
 
     def follow_replacements(self) -> None:
         """A hook may put another model or optimizer in the place of one, if a resume can do so too."""
+        given = self.trainer.model, self.trainer.optimizer
+        if given[0] is self._in_use.get("self.model") and given[1] is self._in_use.get("self.optimizer"):
+            return
         before, now = self._in_use, self._main_objects()
         if replaced := [name for name in {**before, **now} if before.get(name) is not now.get(name)]:
             if not self.can_rebuild:

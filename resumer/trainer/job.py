@@ -3,8 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from resumer.engine.rules import VALIDATION, Task
 from resumer.errors import ConfigError
 from resumer.metrics.means import Means, floats, scalars
 from resumer.runfolder import locating
+from resumer.state.optimizers import LiveOptimizer
 from resumer.supervisor import HookSupervisor
 from resumer.trainer.construction import Construction
 from resumer.trainer.repeating import Repeater
@@ -122,27 +123,17 @@ class Job:
                     raise ConfigError(
                         f'train_step must return a loss, or a dict that has "loss"; it gave {list(metrics)}'
                     )
-                others = scalars({name: v for name, v in metrics.items() if name != "loss"}, "train_step")
-                metrics = {**metrics, **others}  # so that the update's wait for the device brings them too
+                if len(metrics) > 1:  # so that the update's wait for the device brings the others too
+                    metrics = {**metrics, **scalars({k: v for k, v in metrics.items() if k != "loss"}, "train_step")}
                 self._supervisor.minimize(metrics["loss"])
             metrics = scalars(metrics, "train_step")
             means.add(metrics, piece.size)
         return step.with_idle_ranks(batch, dict(metrics) if len(batch.pieces) == 1 else means.values())
 
-    @contextmanager
-    def _closure_steps(self) -> Iterator[list[bool]]:
+    def _closure_steps(self) -> AbstractContextManager[list[bool]]:
         """Gives a list that fills if train_step steps LBFGS, which only it can do."""
-        steps: list[bool] = []
-
-        def note() -> bool:
-            steps.append(True)
-            return True
-
-        with ExitStack() as stack:
-            for optimizer in self._built.live.optimizers.values():
-                if optimizer.needs_closure:
-                    stack.enter_context(optimizer.intercepted(note))
-            yield steps
+        stepped_by_hand = [each for each in self._built.live.optimizers.values() if each.needs_closure]
+        return _steps_of(stepped_by_hand) if stepped_by_hand else nullcontext([])
 
     def do(self, task: str) -> None:
         if task == "on_step_end":
@@ -202,6 +193,20 @@ class Job:
             outcome = self._run(self.validation, Feed.take, lambda: None)
         assert not isinstance(outcome, str)
         return outcome
+
+
+@contextmanager
+def _steps_of(optimizers: Sequence[LiveOptimizer]) -> Iterator[list[bool]]:
+    steps: list[bool] = []
+
+    def note() -> bool:
+        steps.append(True)
+        return True
+
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(optimizer.intercepted(note))
+        yield steps
 
 
 def _metrics_of(result: Any, hook: str) -> Mapping[str, Any]:

@@ -106,6 +106,13 @@ def test_two_ranks_train_and_validate_as_one_process_does(folder, tmp_path):
     assert rows(folder / "portable", "validation")[0]["index"] == 9.5
 
 
+def test_a_steps_row_comes_before_its_validation_which_a_stop_may_put_off(folder):
+    lines = (folder / "plain" / "metrics.jsonl").read_text().splitlines()
+    order = [(row["step"], row["split"]) for row in map(json.loads, lines)]
+    assert order == sorted(order)
+    assert {split for _, split in order} == {"train", "validation"}
+
+
 def test_each_rank_saves_what_is_its_own(folder):
     plain, sharded = (resumer.read_checkpoint(folder / name) for name in ("plain", "sharded"))
     assert not np.array_equal(plain.tensors["model/norm._mean"], plain.tensors["rank-1/model/norm._mean"])

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 
+from resumer.checkpoint import crc
 from resumer.errors import CheckpointError
 from resumer.importing.foreign import ForeignCheckpoint
 from resumer.importing.formats.binary import MAX_NAME_LENGTH, Cursor, Message, parsing, view_array
@@ -105,7 +105,7 @@ def _locate(entry: Message, prefix: Path, shards: int) -> _Location:
 def _read_tensor(name: str, location: _Location, data: memoryview) -> np.ndarray:
     with parsing(location.file):
         stored = Cursor(data[location.offset :]).take(location.size)
-        if _masked_checksum(stored) != location.checksum:
+        if crc.masked(stored) != location.checksum:
             raise ValueError(f"{name} fails its checksum")
         return view_array(stored, location.dtype, location.shape)
 
@@ -129,7 +129,7 @@ def _read_table(table: memoryview) -> Iterator[tuple[bytes, Message]]:
 def _read_block(table: memoryview, offset: int, size: int) -> Iterator[tuple[bytes, memoryview]]:
     stored = Cursor(table[offset:])
     checked = stored.take(size + 1)
-    if _masked_checksum(checked) != stored.unsigned(4):
+    if crc.masked(checked) != stored.unsigned(4):
         raise ValueError("a block fails its checksum")
     block, compression = checked[:-1], checked[-1]
     if compression:
@@ -142,8 +142,3 @@ def _read_block(table: memoryview, offset: int, size: int) -> Iterator[tuple[byt
         if len(key) > MAX_NAME_LENGTH:
             raise ValueError("a tensor's name has no end")
         yield key, cursor.take(value_size)
-
-
-def _masked_checksum(data: memoryview) -> int:
-    checksum = google_crc32c.value(bytes(data))  # older releases take no memoryview
-    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
