@@ -1,11 +1,15 @@
 """What `resumer run` costs beside plain `python`. The times are those of complete processes."""
 
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
+_TURN = 0.2  # seconds
 MLP = """
 import numpy as np, paddle, paddle.nn.functional as F
 rng = np.random.default_rng(0)
@@ -46,21 +50,38 @@ for number in range(1_500_000):
 }
 
 
-def _seconds(command: list[str], folder: Path) -> float:
+def _race(commands: Sequence[list[str]], folder: Path) -> list[float]:
+    """The seconds of each command. They take short turns, as a shared machine's speed drifts within seconds."""
     shutil.rmtree(folder / "runs", ignore_errors=True)
-    began = time.perf_counter()
-    subprocess.run([sys.executable, *command], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - began
+    quiet = subprocess.DEVNULL
+    processes: dict[int, subprocess.Popen[bytes]] = {}
+    seconds, left = [0.0] * len(commands), deque(range(len(commands)))
+    while left:
+        began, index = time.perf_counter(), left.popleft()
+        if index in processes:
+            processes[index].send_signal(signal.SIGCONT)
+        else:
+            processes[index] = subprocess.Popen(
+                [sys.executable, *commands[index]], cwd=folder, stdout=quiet, stderr=quiet
+            )
+        while processes[index].poll() is None and time.perf_counter() < began + _TURN:
+            time.sleep(0.005)
+        processes[index].send_signal(signal.SIGSTOP)
+        seconds[index] += time.perf_counter() - began
+        if processes[index].returncode is None:
+            left.append(index)
+    assert not any(process.returncode for process in processes.values())
+    return seconds
 
 
 def compare(folder: Path, repeats: int) -> dict[str, tuple[float, float]]:
-    """For each script, the shortest time under `resumer run` and under `python`, which take turns."""
+    """For each script, the seconds under `resumer run` and under `python`, in the race with the median ratio."""
     times = {}
     for name, source in SCRIPTS.items():
         (folder / "train.py").write_text(source)
-        commands = (["-m", "resumer", "run", "train.py"], ["train.py"])
-        ours, plain = zip(*([_seconds(command, folder) for command in commands] for _ in range(repeats)), strict=True)
-        times[name] = min(ours), min(plain)
+        races = [_race([["-m", "resumer", "run", "train.py"], ["train.py"]], folder) for _ in range(repeats)]
+        ours, plain = sorted(races, key=lambda race: race[0] / race[1])[repeats // 2]
+        times[name] = ours, plain
     return times
 
 

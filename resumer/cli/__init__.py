@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -74,7 +75,15 @@ def resumer_command() -> None:
     """
 
 
+def _start_again_with_a_hash_seed() -> None:
+    """Or the order of a script's sets of texts would differ at every start. It comes before the slow imports."""
+    if "PYTHONHASHSEED" not in os.environ and sys.platform != "win32":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        _start_again_with_a_hash_seed()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a path or a metric may be beyond the locale
             stream.reconfigure(errors=IN_ANY_LOCALE)

@@ -75,9 +75,7 @@ def command(
         looking_after.check_not_a_rank()
     same = [sys.executable, "-m", "resumer", *sys.argv[1:]]
     if not ChildStatus.is_in_environment() and (restarts or hang_timeout or _lacks_hash_seed()):
-        os.environ.setdefault("PYTHONHASHSEED", "0")  # or the order of a set of texts would differ at every start
-        if not restarts and not hang_timeout and sys.platform != "win32":
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        os.environ.setdefault("PYTHONHASHSEED", "0")  # where `main` could not, as on Windows
         sys.exit(looking_after.launch(same, config, 1, restarts, hang_timeout))
     looking_after.leave_on_signals()
     try:

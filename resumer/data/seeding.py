@@ -1,5 +1,6 @@
 """Randomness as a function of position, so that the state of a global generator need not be saved."""
 
+import inspect
 import operator
 import random
 import sys
@@ -10,7 +11,11 @@ import xxhash
 
 from resumer.state import memory
 
-_HAS_CARDS = paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu()
+_CPU_GENERATOR = paddle.base.core.default_cpu_generator()
+_seed_numpy, _seed_python = (
+    inspect.unwrap(np.random.seed),
+    inspect.unwrap(random.seed),
+)  # past `resumer run`'s listeners
 
 
 def derive(run_seed: int, purpose: str, *position: int | str) -> int:
@@ -19,12 +24,11 @@ def derive(run_seed: int, purpose: str, *position: int | str) -> int:
 
 
 def _seed_paddle(value: int) -> None:
-    place = memory.current_place()
-    if isinstance(place, paddle.CPUPlace) and not _HAS_CARDS:
-        paddle.base.core.default_cpu_generator().manual_seed(value)  # all that `paddle.seed` comes to, much sooner
+    if memory.HAS_ONLY_CPU:
+        _CPU_GENERATOR.manual_seed(value)  # all that `paddle.seed` comes to, much sooner
         return
     paddle.seed(value)
-    if isinstance(place, paddle.CustomPlace) and not paddle.in_dynamic_mode():
+    if not paddle.in_dynamic_mode() and isinstance(place := memory.current_place(), paddle.CustomPlace):
         paddle.base.core.default_custom_device_generator(place).manual_seed(value)  # which Paddle forgets
 
 
@@ -32,8 +36,8 @@ def seed(value: int) -> None:
     """Seed Paddle's, NumPy's and Python's global generators, and OpenCV's if the program uses that."""
     value = operator.index(value)
     _seed_paddle(value)
-    np.random.seed(value % 2**32)
-    random.seed(value)
+    _seed_numpy(value % 2**32)
+    _seed_python(value)
     if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
         seed_opencv(value % 2**31)
 

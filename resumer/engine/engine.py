@@ -129,7 +129,9 @@ class Engine:
         )
         self._restorer = Restorer(config, self._parts, self.schedules, live, ranks, rebuild)
         self._structure = Structure(live, console.warn, is_rebuilt=rebuild is not None)
-        self._mirroring = Mirroring(folder, config.checkpoint, ranks.is_chief, console, self.stops)
+        self._mirroring = Mirroring(
+            folder, config.checkpoint, ranks.is_chief, console, self.stops, self._journal.beat_again
+        )
         self.writer = Writer(folder, config.checkpoint, ranks, console, self._mirroring.committed)
         self.after_save: list[Callable[[], None]] = [Doubts(live, console).tell]
         self._saver = Saver(

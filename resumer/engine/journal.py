@@ -24,7 +24,7 @@ from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
 from resumer.runfolder.search import Choice
 from resumer.wording import quoted
 
-_BEAT_EVERY = 1.0
+_BEAT_EVERY = 0.5
 _LAUNCHER_DUMP = re.compile(r"backup_env\.\d+\.json|envlog\.\d+|[^.]+\.[a-z]{6}\.log")
 
 
@@ -50,7 +50,7 @@ class Journal:
             lock.clear_signs(folder)
             self.beat(0.0, 0, None, 0.0)
             try:
-                with lock.pulsing(folder):
+                with lock.pulsing(folder, lambda: self._heartbeat):
                     yield
             finally:
                 if self._is_open:
@@ -172,8 +172,14 @@ class Journal:
         return seconds >= self._next_beat and self._ranks.is_chief
 
     def beat(self, seconds: float, step: int, total_steps: int | None, training_seconds: float) -> None:
+        """Only a start's first ones are written at once."""
+        self._heartbeat = lock.heartbeat(self._started, step, total_steps, training_seconds)
+        if not self._next_beat:
+            lock.publish(self._folder, self._heartbeat)
         self._next_beat = seconds + _BEAT_EVERY
-        lock.beat(self._folder, self._started, step, total_steps, training_seconds)
+
+    def beat_again(self) -> None:
+        self._heartbeat = replace(self._heartbeat, time=time.time())
 
     def note(self, kind: history.Kind, step: int, detail: str, training_seconds: float = 0.0) -> None:
         """Add an event to the history."""

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from resumer.checkpoint.manifest import Manifest
@@ -19,7 +19,6 @@ from resumer.mirror.fetching import Fetch, Search
 from resumer.mirror.link import Link, MirrorError
 from resumer.mirror.publishing import Publisher
 from resumer.mirror.uploader import Uploader
-from resumer.runfolder import lock
 from resumer.runfolder.claim import ReplacedError
 from resumer.runfolder.folder import RunFolder
 from resumer.runfolder.search import Choice
@@ -34,8 +33,15 @@ class Mirroring:
     """Does nothing without a mirror, or on any rank but the chief."""
 
     def __init__(
-        self, folder: RunFolder, settings: CheckpointSettings, is_chief: bool, console: Console, stops: Stops
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        is_chief: bool,
+        console: Console,
+        stops: Stops,
+        beat: Callable[[], None],
     ) -> None:
+        self._beat = beat  # a long download or upload must not look like a hang from outside
         self._folder, self._settings, self._console, self._stops = folder, settings, console, stops
         self._address = Address(settings.mirror) if settings.mirror and is_chief else None
         self._uploads: tuple[Publisher, Uploader] | None = None
@@ -43,7 +49,6 @@ class Mirroring:
         self._has_told_of_loss = False
         self._given_wait: float | None = None
         self._checkpoint_size = 0
-        self._next_beat = 0.0
 
     def choose(self, search: Search) -> Choice:
         """The chief's search at a start, with the lock held."""
@@ -163,13 +168,6 @@ class Mirroring:
             if uploader.drain(min(left, _BEAT_EVERY)):
                 return True
         return False
-
-    def _beat(self) -> None:
-        """A long download or upload must not look like a hang from outside."""
-        folder = self._folder
-        if time.monotonic() >= self._next_beat and (last := lock.read_heartbeat(folder)):
-            self._next_beat = time.monotonic() + _BEAT_EVERY
-            lock.beat(folder, last.started, last.step, last.total_steps, last.training_seconds)
 
 
 def _given_wait() -> float | None:

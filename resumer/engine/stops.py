@@ -16,6 +16,7 @@ from resumer.runfolder.folder import RunFolder
 CTRL_C, SIGTERM = "Ctrl-C", "SIGTERM"
 REPLACED = "replaced by another start"
 _LOOK_EVERY = 0.1  # seconds between looks into the run folder
+_CHECK_CLAIM_EVERY = 1.0  # and before every change to it
 
 
 def outranking(first: str | None, second: str | None) -> str | None:
@@ -26,7 +27,7 @@ def outranking(first: str | None, second: str | None) -> str | None:
 class Stops:
     def __init__(self, folder: RunFolder, time_limit: Interval | None, spent: float, speaks: bool) -> None:
         self._folder, self._limit, self._spent, self._speaks = folder, time_limit, spent, speaks
-        self._next_look = 0.0
+        self._next_look = self._next_claim_check = 0.0
         self._interrupted = False
         self.reason: str | None = None
         self.forced = False  # by a second Ctrl-C
@@ -44,6 +45,8 @@ class Stops:
             self._next_look = seconds + _LOOK_EVERY
             if lock.stop_requested(self._folder):
                 self.request("resumer stop")
+        if seconds >= self._next_claim_check:
+            self._next_claim_check = seconds + _CHECK_CLAIM_EVERY
             if not self._folder.claim.holds():
                 self.request(REPLACED)
         return self.reason

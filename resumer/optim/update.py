@@ -28,7 +28,7 @@ class Updater:
     def __init__(self, live: LiveObjects, settings: TrainSettings, ranks: Ranks) -> None:
         self._live, self._amp, self._largest_norm = live, settings.amp, settings.clip_grad_norm
         self.loss_scale = precision.LossScale() if settings.amp and settings.amp.dtype == "float16" else None
-        self._ranks, self._kept = ranks, readings.of if ranks.size == 1 else paddle.Tensor.detach
+        self._ranks = ranks
         self._targets: dict[str | None, tuple[list[LiveOptimizer], list[paddle.Tensor], list[paddle.Tensor]]] = {}
         self._losses: dict[str | None, list[Any]] = {}  # since the last update of that name
         self._overflowed, self._version = False, live.layers.version
@@ -71,7 +71,8 @@ class Updater:
             self.backward_passes += 1
             if loss is not None:
                 self._backward(loss, share.weight, others)
-                self._losses.setdefault(name, []).append(self._kept(loss))
+                kept = readings.of(loss, is_loss=True) if self._ranks.size == 1 else loss.detach()
+                self._losses.setdefault(name, []).append(kept)
             if not share.last:
                 return None
             losses = self._losses.pop(name, [])
@@ -116,15 +117,17 @@ class Updater:
     ) -> str | None:
         if self.loss_scale:
             gradients.scale(parameters, 1 / self.loss_scale.scale)
-        norm = gradients.Norm(parameters)  # the one wait for a device, which brings the losses too
+        # Either is the one wait for a device, which brings the losses too.
+        norm = gradients.Norm(parameters) if self._largest_norm else None
+        are_finite = math.isfinite(norm.value) if norm else gradients.are_finite(parameters)
         if not all(map(math.isfinite, losses)):
             return "loss"
-        if not math.isfinite(norm.value):
+        if not are_finite:
             if self.loss_scale and self.loss_scale.can_shrink:
                 self._overflowed = True
                 return None
             return "gradient"
-        if self._largest_norm:
+        if norm and self._largest_norm:
             self.metrics[f"grad_norm/{name}" if name else "grad_norm"] = norm.value
             if norm.value > self._largest_norm * 0.999:  # below that, Paddle's factor is exactly one
                 norm.clip_to(self._largest_norm)

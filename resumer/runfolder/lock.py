@@ -22,7 +22,7 @@ from resumer.wording import quoted
 
 _GRACE = 0.5  # `is_locked` holds the lock for an instant, which must not turn a start away
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
-_PULSE = 2.0
+_PULSE = 1.0
 SILENCE = 10.0  # seconds without a pulse, by the clock of the one who waits, after which a holder counts as gone
 FRESH = 120.0  # seconds; allows for a slow step, a file system's caching and two clocks that disagree
 _beating = threading.Lock()
@@ -150,30 +150,26 @@ def _in_use(folder: RunFolder, note: str = "") -> RunInUseError:
     )
 
 
-def beat(folder: RunFolder, started: float, step: int, total_steps: int | None, training_seconds: float) -> None:
-    """Publish a heartbeat. It is neither made durable nor allowed to fail."""
-    host, now = socket.gethostname(), time.time()
-    with _beating:
-        _publish(folder, Heartbeat(host, os.getpid(), started, now, step, total_steps, training_seconds, now))
+def heartbeat(started: float, step: int, total_steps: int | None, training_seconds: float) -> Heartbeat:
+    return Heartbeat(socket.gethostname(), os.getpid(), started, time.time(), step, total_steps, training_seconds)
 
 
-def _publish(folder: RunFolder, heartbeat: Heartbeat) -> None:
-    if folder.claim.holds():
-        with suppress(OSError):
-            (folder.path / ".live.json.partial").write_bytes(records.encode(heartbeat))
+def publish(folder: RunFolder, beat: Heartbeat) -> None:
+    """It is neither made durable nor allowed to fail."""
+    with _beating, suppress(OSError):
+        if folder.claim.holds():
+            (folder.path / ".live.json.partial").write_bytes(records.encode(replace(beat, pulse=time.time())))
             os.replace(folder.path / ".live.json.partial", folder.path / "live.json")
 
 
 @contextmanager
-def pulsing(folder: RunFolder) -> Iterator[None]:
-    """Show other hosts that this process is alive, however long its step takes."""
+def pulsing(folder: RunFolder, latest: Callable[[], Heartbeat]) -> Iterator[None]:
+    """Publish on a thread, so that a long step does not look like a death, and slow storage does not hold a step."""
     leaving = threading.Event()
 
     def pulse() -> None:
         while not leaving.wait(_PULSE):
-            with _beating:
-                if last := read_heartbeat(folder):
-                    _publish(folder, replace(last, pulse=time.time()))
+            publish(folder, latest())
 
     (thread := threading.Thread(target=pulse, name="resumer-pulse", daemon=True)).start()
     try:

@@ -4,7 +4,7 @@ It uses the loader's own sampler, collate function and number of workers. Its po
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from itertools import chain, count, islice
 from numbers import Number
 from typing import Any, Protocol
@@ -28,14 +28,16 @@ _DRAWN_AT_ONCE = 2_000_000  # indices
 class Host(Protocol):
     """What the iterator needs to know of the loop that it runs in."""
 
-    def loading(self) -> AbstractContextManager[None]:
-        """A context for the dataset's code, after which the script's own draws are not affected."""
+    def load(self, batches: Iterator[Any]) -> Any:
+        """The next one, loaded so that the script's own draws are not affected."""
 
     def wants_no_batch(self) -> bool:
         """Whether the batch that is asked for would be dropped unseen."""
 
 
 def _as_paddle_gives(batch: Any) -> Any:
+    if type(batch) is np.ndarray:
+        return batch
     if isinstance(batch, Mapping):
         return {key: _as_paddle_gives(value) for key, value in batch.items()}
     if isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
@@ -149,8 +151,7 @@ class Batches:
             self._running_at = 0 if self._must_load_again() else self.taken
             self._running = _results(self.loader, self.key, self._tasks(self._running_at))
         for _ in range(self._running_at, self.taken + 1):
-            with self.host.loading():
-                batch = next(self._running)
+            batch = self.host.load(self._running)
         self.taken = self._running_at = self.taken + 1
         if self.order is not None and not self._has(self.taken):
             self._running = None  # which ends its workers

@@ -1,6 +1,7 @@
 """Loads the user's modules with their loops rewritten, and tells when a library has been imported."""
 
 import ast
+import gc
 import importlib.util
 import linecache
 import os
@@ -81,8 +82,14 @@ class Finder(MetaPathFinder):
 
     def _tell_afterwards(self, loader: SourceFileLoader) -> None:
         def exec_module(module: ModuleType) -> None:
-            SourceFileLoader.exec_module(loader, module)
-            self._after_import.pop(loader.name, lambda: None)()
+            was_collecting = gc.isenabled()
+            gc.disable()  # importing Paddle makes little garbage, and looking for it takes a tenth of the time
+            try:
+                SourceFileLoader.exec_module(loader, module)
+                self._after_import.pop(loader.name, lambda: None)()
+            finally:
+                if was_collecting:
+                    gc.enable()
 
         loader.exec_module = exec_module  # type: ignore[method-assign]
 

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from types import FrameType
@@ -81,15 +81,21 @@ class Nest:
 
     # For the loader and the generators
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not LOOPS.is_aside():
-                self.run.show_life()
-                stack.enter_context(self._busy())
-            if not self._is_seeded_next:
-                stack.enter_context(randomness.aside())
-            yield
+    def load(self, batches: Iterator[Any]) -> Any:
+        if not self._is_seeded_next:
+            with randomness.aside():
+                return self._load(batches)
+        return self._load(batches)
+
+    def _load(self, batches: Iterator[Any]) -> Any:
+        if LOOPS.is_aside():
+            return next(batches)
+        self.run.show_life()
+        self.is_busy = True
+        try:
+            return next(batches)
+        finally:
+            self.is_busy = False
 
     def wants_no_batch(self) -> bool:
         return self._skipper is not None and skipping.only_hands_on(self._skipper, LOOPS.found.pass_through)

@@ -14,7 +14,7 @@ import paddle
 from resumer.script import variables
 from resumer.script.level import Level
 from resumer.state.tracker import Tracker
-from resumer.state.walk.baseline import COPIED_BYTES, Change
+from resumer.state.walk.baseline import COPIED_BYTES, Change, standing_still
 from resumer.state.walk.changes import Loss, Records
 from resumer.state.walk.kinds import TOOL, Kind
 from resumer.state.walk.writing import Writer
@@ -87,7 +87,7 @@ class Notes:
             return
         if not budget or not (budget.has_room or level.plan or (budget is self._known and not parent)):
             return
-        with nullcontext() if level.plan else budget.spending():
+        with nullcontext() if level.plan else budget.spending(), standing_still():
             if parent and parent.since_top:
                 level.at_entry = self._opening_lines(level, parent.since_top)
                 if level.at_entry is None:
@@ -140,7 +140,7 @@ class Notes:
         if level.tracker and level.count == level.tracked_from:
             level.at_top, level.since_top = {}, level.tracker
         elif level.tracker and (level.plan or (level.site.name in self._parents and self._known.has_room)):
-            with nullcontext() if level.plan else self._known.spending():
+            with nullcontext() if level.plan else self._known.spending(), standing_still():
                 level.at_top = level.tracker.records(Writer(level.tracker.baseline, copies=True))
                 level.since_top = self.tracker(level)
 

@@ -179,7 +179,7 @@ def _guarded_break(statement: ast.stmt) -> ast.Break | None:
 
 
 class Rewriter(ast.NodeTransformer):
-    """`only` has the qualified names of the functions to rewrite, if not all are to be."""
+    """`only` has the qualified names of the functions to rewrite, if not all are to be. The others are left out."""
 
     def __init__(self, found: Rewritten, module: str, file: str, only: set[str] | None = None) -> None:
         self._found, self._module, self._file, self._only = found, module, file, only
@@ -188,8 +188,13 @@ class Rewriter(ast.NodeTransformer):
         self._namesakes: Counter[str] = Counter()
 
     def _visit_scope(self, node: Any, is_open: bool) -> Any:
+        name = ".".join([*self._path, node.name])
+        if self._only and not any(
+            f"{name}.".startswith(f"{each}.") or each.startswith(f"{name}.") for each in self._only
+        ):
+            return ast.Pass()
         self._path.append(node.name)
-        was_open, self._is_open = self._is_open, is_open and (self._only is None or ".".join(self._path) in self._only)
+        was_open, self._is_open = self._is_open, is_open and (self._only is None or name in self._only)
         self.generic_visit(node)
         self._is_open = was_open
         self._path.pop()

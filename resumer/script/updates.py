@@ -91,7 +91,7 @@ class Updates:
         scaled, plain = self._scaled
         loss, self._scaled = plain if loss is scaled else loss, (None, None)
         if loss is not None and math.prod(loss.shape) == 1 and len(self._losses) < 10_000:
-            self._losses.append(readings.of(loss))
+            self._losses.append(readings.of(loss, is_loss=True))
         self._passes, self._has_had_backward = self._passes + 1, True
         self._on_backward()
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from resumer.state import memory, readings
@@ -28,6 +29,16 @@ def _summands(gradient: paddle.Tensor) -> paddle.Tensor:
         return gradient
     values = _values(paddle._C_ops.merge_selected_rows(gradient) if gradient.is_selected_rows() else gradient)
     return values.astype("float32") if values.dtype in _HALVES else values
+
+
+def are_finite(parameters: Sequence[paddle.Tensor]) -> bool:
+    """On a CPU, NumPy mostly settles this in a third of the time of a `Norm`."""
+    for parameter in parameters:
+        if (gradient := parameter._grad_ivar()) is not None:
+            values = memory.floats_of(gradient)
+            if values is None or not math.isfinite(np.vdot(values, values)):
+                return math.isfinite(Norm(parameters).value)
+    return True
 
 
 class Norm:

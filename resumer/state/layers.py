@@ -54,6 +54,7 @@ class Layers:
         self._roots = {f"model/{name}." if name else "model/": model for name, model in self.models.items()}
         self._roots |= self._tracked
         self._all = [layer for _, layer in self.sublayers()]
+        self._attributes = list(map(vars, self._all))  # a Layer is slow to give them
         self._compiled = [layer.forward for layer in self._all if hasattr(layer.forward, "_program_cache")]
         self._flag_places: dict[str, tuple[Any, str]] = {}
         self.version += 1
@@ -64,10 +65,11 @@ class Layers:
         Members go by their ids, so keep `members()` alive beside it.
         """
         found: list[Any] = []
-        for layer in self._all:
-            found += map(id, layer._sub_layers.values())
-            found.append(len(layer._buffers) - len(layer._non_persistable_buffer_names_set))
-            for parameter in layer._parameters.values():
+        for own in self._attributes:
+            found.append(len(own["_buffers"]) - len(own["_non_persistable_buffer_names_set"]))
+            for sublayer in own["_sub_layers"].values():
+                found.append(id(sublayer))
+            for parameter in own["_parameters"].values():
                 found += id(parameter), parameter is None or parameter.shape
         return found
 

@@ -5,6 +5,7 @@ import math
 import mmap
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from resumer.checkpoint.stored import Stored, StoredCheckpoint
 from resumer.checkpoint.tensor_file import Blob, raw_bytes
 
 current_place = paddle.framework._current_expected_place_  # without the last underscore, static mode has no place
+# Known once, as asking a tensor for its place takes as long as a small kernel.
+HAS_ONLY_CPU = not (
+    paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu() or paddle.device.get_all_custom_device_type()
+)
 _FILL_TENSOR = getattr(paddle, "original_init", paddle.Tensor.__init__)  # newer Paddles put a slow preamble before it
 
 
@@ -40,6 +45,18 @@ def _view(tensor: paddle.Tensor) -> np.ndarray:
     memory: Any = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
     memory.owner = tensor  # lives as long as any view does
     return np.frombuffer(memory, np.uint8)
+
+
+def floats_of(tensor: paddle.Tensor) -> np.ndarray | None:
+    """A quick flat view of floating-point values, which the tensor must outlive. None unless plain float32."""
+    if HAS_ONLY_CPU and tensor.is_dense() and tensor.element_size() == 4 and tensor.is_contiguous():
+        return _floats_at(tensor.data_ptr(), math.prod(tensor.shape))  # `size` takes twenty times as long
+    return None
+
+
+@lru_cache(4096)  # gradients come back to the same few addresses
+def _floats_at(address: int, count: int) -> np.ndarray:
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
 
 def bytes_of(tensor: paddle.Tensor) -> np.ndarray:

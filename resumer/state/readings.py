@@ -4,6 +4,8 @@ from typing import SupportsFloat
 
 import paddle
 
+from resumer.state import memory
+
 _NARROW = (paddle.float32, paddle.float16, paddle.bfloat16, paddle.bool)
 
 
@@ -33,14 +35,15 @@ def _read_all() -> None:
     del _unread[: len(due)]
 
 
-def of(tensor: paddle.Tensor) -> SupportsFloat:
-    """The present value of a tensor with one element."""
-    if tensor.place.is_cpu_place():
-        return float(tensor.item())
-    if tensor.is_leaf:  # such as a parameter, which an update changes unseen
-        return Reading(tensor)
-    # A loss is read for the guard, and then given again as a metric.
-    version, reading = getattr(tensor, "_resumer_reading", (None, None))
-    if reading is None or version != tensor.inplace_version:
-        _, reading = tensor._resumer_reading = tensor.inplace_version, Reading(tensor)
+def of(tensor: paddle.Tensor, is_loss: bool = False) -> SupportsFloat:
+    """The present value of a tensor with one element. A loss is read for the guard, and then again as a metric."""
+    version, reading = getattr(tensor, "_resumer_reading", (None, 0.0))
+    if version == tensor.inplace_version:
+        return reading
+    if is_loss and (values := memory.floats_of(tensor)) is not None:
+        reading = float(values[0])
+    else:
+        reading = float(tensor.item()) if tensor.place.is_cpu_place() else Reading(tensor)
+    if not tensor.is_leaf:  # a leaf, such as a parameter, may be changed unseen by an update
+        tensor._resumer_reading = tensor.inplace_version, reading
     return reading

@@ -181,7 +181,7 @@ def test_a_heartbeat_and_a_checkpoint_being_written_are_signs_of_life():
     folder = RunFolder.at("run")
     signs = [sign_of_life(folder)]
     (partial := folder.checkpoints / ".step-00000004.partial").mkdir(parents=True)
-    lock.beat(folder, 0, 4, None, 0)
+    lock.publish(folder, lock.heartbeat(0, 4, None, 0))
     signs.append(sign_of_life(folder))
     (partial / "model.safetensors").write_bytes(b"1")
     signs += [sign_of_life(folder), sign_of_life(folder)]

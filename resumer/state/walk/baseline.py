@@ -3,7 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -131,6 +131,30 @@ def apply(kind: Any, holder: Any, step: Step | str, value: Any) -> bool:
     return True
 
 
+class _Bulk:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, str]] | None = None
+
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """While none of the user's code runs, each array is read once, however many baselines ask."""
+        before, self._known = self._known, {}
+        try:
+            yield
+        finally:
+            self._known = before
+
+    def checksum(self, node: Node) -> str:
+        known = {} if self._known is None else self._known
+        if id(node.value) not in known:
+            known[id(node.value)] = node.value, node.kind.checksum(node.value)
+        return known[id(node.value)][1]
+
+
+_BULK = _Bulk()
+standing_still = _BULK.standing_still
+
+
 class Baseline:
     """It holds on to what it has seen. Content is copied up to `copied_bytes`, for `undo`."""
 
@@ -240,7 +264,7 @@ class Baseline:
 
     def _checksum(self, node: Node) -> str | None:
         if node.kind.is_bulk:
-            return node.kind.checksum(node.value)
+            return _BULK.checksum(node)
         digest = Digest(node.kind.content(node.value), self.scope, 10 * WIDEST, node.limits.bytes)
         return digest.text if digest.is_complete or isinstance(node.kind, Watched) else None
 
