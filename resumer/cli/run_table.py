@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import TextWrapper
 from typing import Any
 
 import click
@@ -44,7 +45,9 @@ def _lines(glances: Sequence[Glance], width: int | None) -> list[str]:
     rows = list(zip(names, *settings.values(), *results, strict=True))
     head, *body = layout.columns(rows, right={len(settings) + 2, len(settings) + 3, len(settings) + 4}, indent="")
     notes = _notes(glances, [key for key in keys if key not in settings])
-    notes = [layout.clipped(note, width) for note in notes] if width else notes
+    if width:
+        wrapper = TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        notes = [layout.clipped(line, width) for note in notes for line in wrapper.wrap(note)]
     return [click.style(head, bold=True), *body, *([""] if notes else []), *notes]
 
 

@@ -46,6 +46,7 @@ def _leaves(value: Any, depth: int = 3) -> Iterator[Any]:
         if type(value) in (list, tuple)
         else (kind.items(value) if type(value) is dict and len(value) < 100 else None) or []
     )
-    for member in [*kind.attributes(value).values(), *items[:: len(items) // 8 + 1]] if depth else ():
+    for member in [*kind.attributes(value).values(), *items[:: len(items) // 8 + 1]]:
         yield member
-        yield from _leaves(member, depth - 1)
+        if depth > 1:
+            yield from _leaves(member, depth - 1)

@@ -33,7 +33,7 @@ from resumer.engine.saver import Saver
 from resumer.engine.scored_with import ScoredWith
 from resumer.engine.scoring import Scoring
 from resumer.engine.step import Outcome, Step
-from resumer.engine.stops import Stops
+from resumer.engine.stops import Stops, is_from_a_signal
 from resumer.engine.structure import Structure
 from resumer.engine.writer import Writer
 from resumer.errors import CheckpointError, ConfigError, ResumerError
@@ -194,7 +194,7 @@ class Engine:
         self.console.hide_bar()
         if self.status in ("finished", "stopped"):
             return
-        if isinstance(error, KeyboardInterrupt):
+        if is_from_a_signal(error):
             self.status, self._ending = "stopped", "left at once, without saving"
             self.console.say("left at once; the same command continues from the last checkpoint")
         else:

@@ -24,6 +24,11 @@ def outranking(first: str | None, second: str | None) -> str | None:
     return second if first is None or (second in (CTRL_C, SIGTERM) and first not in (CTRL_C, SIGTERM)) else first
 
 
+def is_from_a_signal(error: BaseException) -> bool:
+    """As Ctrl-C or SIGTERM raises it, while there is no step to finish."""
+    return isinstance(error, KeyboardInterrupt) or (type(error) is SystemExit and error.code == 128 + signal.SIGTERM)
+
+
 class Stops:
     def __init__(self, folder: RunFolder, time_limit: Interval | None, spent: float, speaks: bool) -> None:
         self._folder, self._limit, self._spent, self._speaks = folder, time_limit, spent, speaks

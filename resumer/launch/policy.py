@@ -19,7 +19,7 @@ MAX_FRUITLESS = 5  # failures in a row that left no newer checkpoint
 _FINAL = {0, 2, 3, 4, STOPPED, 130, 143}
 
 QUIET_PHASES = Interval(600, "seconds")  # the least allowed for starting and for leaving, which have no heartbeat
-_BEAT = 1.0  # a healthy run is silent for this long
+_BEAT = 2.0  # a healthy run may be silent for this long
 _LONGEST_TICK = 1.0
 
 

@@ -100,7 +100,9 @@ def _newest(folder: RunFolder) -> list[Finding]:
 
 
 def _with_sizes_checked(finding: Finding) -> Finding:
-    for name, entry in finding.manifest.files.items() if finding.manifest else ():
+    if not finding.manifest:
+        return finding
+    for name, entry in finding.manifest.files.items():
         try:
             size = (finding.path / name).stat().st_size
         except FileNotFoundError:

@@ -1,5 +1,6 @@
 """Single numbers from a device. A copy to the host waits for all queued work, so one copy brings all that are due."""
 
+import weakref
 from typing import SupportsFloat
 
 import paddle
@@ -7,6 +8,7 @@ import paddle
 from resumer.state import memory
 
 _NARROW = (paddle.float32, paddle.float16, paddle.bfloat16, paddle.bool)
+_MOST_RECENT = 256
 
 
 class Reading:
@@ -35,15 +37,21 @@ def _read_all() -> None:
     del _unread[: len(due)]
 
 
+_recent: dict[int, tuple[weakref.ref[paddle.Tensor], int, SupportsFloat]] = {}  # by id: the tensor, and its version
+
+
 def of(tensor: paddle.Tensor, is_loss: bool = False) -> SupportsFloat:
     """The present value of a tensor with one element. A loss is read for the guard, and then again as a metric."""
-    version, reading = getattr(tensor, "_resumer_reading", (None, 0.0))
-    if version == tensor.inplace_version:
-        return reading
+    known = _recent.get(id(tensor))
+    if known and known[1] == tensor.inplace_version and known[0]() is tensor:
+        return known[2]
+    reading: SupportsFloat
     if is_loss and (values := memory.floats_of(tensor)) is not None:
         reading = float(values[0])
     else:
         reading = float(tensor.item()) if tensor.place.is_cpu_place() else Reading(tensor)
     if not tensor.is_leaf:  # a leaf, such as a parameter, may be changed unseen by an update
-        tensor._resumer_reading = tensor.inplace_version, reading
+        if len(_recent) >= _MOST_RECENT:
+            del _recent[next(iter(_recent))]
+        _recent[id(tensor)] = weakref.ref(tensor), tensor.inplace_version, reading
     return reading

@@ -64,6 +64,7 @@ def test_the_table_fits_the_terminal_and_says_what_it_leaves_out(runs, monkeypat
     text = run("status", runs)
     assert max(map(cell_len, text.splitlines())) <= width
     assert "more settings" in text and "runs/lr-10" in slashed(text)
+    assert "..." not in text.partition("more settings")[2].partition("Best")[0]
     assert run("status", runs, "--all").count("数据" * 30) == 8
 
 

@@ -170,9 +170,9 @@ def first_complaint(phase, sign=lambda second: None, seconds=range(1, 1000)):
 
 
 def test_starting_and_leaving_may_be_silent_for_longer_than_training():
-    assert first_complaint("training") == (8, "no progress for 5 s")
-    assert first_complaint("starting") == (603, "no progress for 10 min while starting")
-    assert first_complaint("leaving") == (603, "no progress for 10 min while leaving")
+    assert first_complaint("training") == (9, "no progress for 5 s")
+    assert first_complaint("starting") == (604, "no progress for 10 min while starting")
+    assert first_complaint("leaving") == (604, "no progress for 10 min while leaving")
     assert first_complaint("training", sign=lambda second: second // 5) is None
     assert first_complaint("training", seconds=[1, 2, 5000, 5001]) is None  # Ctrl-Z
 

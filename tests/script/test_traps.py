@@ -1,9 +1,11 @@
 """Ordinary loops that a resume could get wrong without a word. Each is exact, or is named."""
 
+import json
+
 import pytest
 
 from tests import processes
-from tests.script.running import result, run
+from tests.script.running import assert_same_end, command, result, run
 from tests.script.test_contract import script
 
 EXACT = {
@@ -179,3 +181,34 @@ for step in range(200):
     assert killed.warnings == [
         "warning: after 100 backward passes the script has no Paddle optimizer, so nothing is saved"
     ]
+
+
+def test_reading_the_loss_leaves_no_trace_in_what_is_saved(tmp_path):
+    body = """
+for epoch in range(3):
+    for step in range(3):
+        loss = net(paddle.rand([1])).sum()
+        loss.backward()
+        opt.step()
+"""
+    straight, stopped = tmp_path / "straight", tmp_path / "stopped"
+    assert run(straight, script(straight, body)).code == 0
+    assert run(stopped, script(stopped, body), at=6).code == 143
+    assert run(stopped, "own.py").code == 0
+    assert_same_end(stopped, straight)
+
+
+@processes.posix_only
+def test_sigterm_while_a_resume_catches_up_is_a_stop_and_no_failure(tmp_path):
+    body = """
+for epoch in range(3):
+    if os.path.exists("end it"):
+        os.kill(os.getpid(), signal.SIGTERM)
+    for step in range(9):
+        learn()
+"""
+    here = tmp_path / "project"
+    assert run(here, script(here, body), at=13).code == 143
+    (here / "end it").touch()
+    assert run(here, "own.py").code == 143
+    assert json.loads(command(here, "status", "run", "--json").out)["state"] == "stopped"
