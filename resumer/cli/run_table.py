@@ -2,10 +2,10 @@
 
 import json
 import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from textwrap import TextWrapper
 from typing import Any
 
 import click
@@ -44,10 +44,8 @@ def _lines(glances: Sequence[Glance], width: int | None) -> list[str]:
         settings = _fitting(settings, room - _room(names) + 2)
     rows = list(zip(names, *settings.values(), *results, strict=True))
     head, *body = layout.columns(rows, right={len(settings) + 2, len(settings) + 3, len(settings) + 4}, indent="")
-    notes = _notes(glances, [key for key in keys if key not in settings])
-    if width:
-        wrapper = TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-        notes = [layout.clipped(line, width) for note in notes for line in wrapper.wrap(note)]
+    notes = _notes(glances, [key for key in keys if key not in settings], width)
+    notes = [layout.clipped(note, width) for note in notes] if width else notes
     return [click.style(head, bold=True), *body, *([""] if notes else []), *notes]
 
 
@@ -101,10 +99,11 @@ def _fitting(settings: dict[str, Column], room: int) -> dict[str, Column]:
     return kept
 
 
-def _notes(glances: Sequence[Glance], hidden: Sequence[str]) -> list[str]:
+def _notes(glances: Sequence[Glance], hidden: Sequence[str], width: int | None) -> list[str]:
     notes = [f"{glance.run}: {glance.damage}" for glance in glances if glance.damage]
     if hidden:
-        notes.append(f"--all shows {counted(len(hidden), 'more setting')}: {listing(hidden)}")
+        note = f"--all shows {counted(len(hidden), 'more setting')}: {listing(hidden)}"
+        notes += textwrap.wrap(note, width or len(note), subsequent_indent="  ")
     if (winner := collection.best_of(glances)) and (best := winner.scores.best):
         notes.append(f"Best: {winner.run}, with {winner.scores.monitor} {best.value:.4g} at step {best.step}")
     return notes

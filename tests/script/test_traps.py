@@ -193,7 +193,7 @@ for epoch in range(3):
 """
     straight, stopped = tmp_path / "straight", tmp_path / "stopped"
     assert run(straight, script(straight, body)).code == 0
-    assert run(stopped, script(stopped, body), at=6).code == 143
+    assert run(stopped, script(stopped, body), at=9).code == 143
     assert run(stopped, "own.py").code == 0
     assert_same_end(stopped, straight)
 
