@@ -8,7 +8,7 @@ demo: .venv/.examples
 	$(BIN)/resumer train configs/digits.yaml
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 # Trains on FUSE mounts of a bucket. Needs /dev/fuse, and fusermount3, s3fs, rclone and weed on the path.
 test-mounts: .venv/.dev

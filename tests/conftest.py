@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -8,6 +9,7 @@ from tests.processes import ROOT
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each child process would compile the package again
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin as each child process starts
 pytest.register_assert_rewrite("tests.toy")
 
 
@@ -28,6 +30,10 @@ def undisturbed(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--in-process", action="store_true", help="skip each test as it starts another process")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all of Paddle's modules
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -22,7 +22,7 @@ KILLED = int(KILL) if IS_WINDOWS else -KILL
 
 # A server that has loaded Paddle forks each child, which saves two seconds a process.
 _CONTEXT = multiprocessing.get_context("spawn" if IS_WINDOWS else "forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "resumer.cli.rewind", "resumer.trainer", "tests.toy"])
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 def _enter(function, args, kwargs):

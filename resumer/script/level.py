@@ -1,5 +1,6 @@
 """One pass through a loop, from its entry to its exit."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -43,6 +44,7 @@ class Level:
     salt: str  # the run's seed and the script's own, as they were when the loop was first entered
     present_salt: str  # for the body, to which an edited seed can apply at once
     seeded_from: int | None = None  # the first iteration that is seeded; -1 if the iterable is too
+    began: float = field(default_factory=time.monotonic)
     count: int = 0  # finished iterations
     entries: Counter[str] = field(default_factory=Counter)  # of inner loops, in this iteration
     keys_given: int = 0  # to generators, in this iteration

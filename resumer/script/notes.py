@@ -20,6 +20,7 @@ from resumer.state.walk.kinds import TOOL, Kind
 from resumer.state.walk.writing import Writer
 
 _FREE_SECONDS, _SHARE = 0.25, 0.02
+_SHORT_WAIT = 1.0  # seconds; `checkpoint.every: auto` never saves more often
 _GUESSES = 2  # for each loop and caller
 _SMALL_COPIES = 4096  # bytes, which tell an edit of a short array
 
@@ -107,8 +108,9 @@ class Notes:
             )
 
     def why_saves_wait(self, level: Level) -> str | None:
-        """None if only this entry was missed, because the loop had not trained before."""
-        too_costly = None if self._known.has_room else "noting its entries would cost too much time"
+        """None if only this entry was missed, because the loop had not trained before, or if the wait is short."""
+        is_harmless = self._known.has_room or time.monotonic() - level.began < _SHORT_WAIT
+        too_costly = None if is_harmless else "noting its entries would cost too much time"
         return self.why_not.get(level.site.name, too_costly)
 
     def add_frames(self, level: Level) -> None:
