@@ -24,7 +24,7 @@ _FailureOf = Callable[[int, str], int | None]  # from a rank and the name of a s
 
 
 @dataclass(frozen=True)
-class Part:
+class RankFiles:
     """The files that one rank has made durable."""
 
     files: dict[str, FileEntry]
@@ -44,7 +44,7 @@ class Staging:
     def path(self) -> Path:
         return self.place.with_name(f".{self.place.name}.partial-{self.attempt}")
 
-    def write_part(self, files: Mapping[str, TensorFile]) -> Part:
+    def write_part(self, files: Mapping[str, TensorFile]) -> RankFiles:
         self.check_claim()
         disk.make_folder(self.place.parent)
         self.path.mkdir(exist_ok=True)
@@ -52,7 +52,7 @@ class Staging:
         for name, file in files.items():
             entries[name], file_is_finite = self.write_file(self.path / name, file)
             finite &= file_is_finite
-        return Part(files=entries, finite=finite)
+        return RankFiles(files=entries, finite=finite)
 
     def write_file(self, path: Path, file: TensorFile) -> tuple[FileEntry, bool]:
         """Durably. Gives its entry, and whether it is as finite as it must be."""
@@ -61,7 +61,7 @@ class Staging:
         disk.sync(path)
         return FileEntry(size=file.size, checksum=checksum, tensors=dict(file.entries)), finite
 
-    def hand_in(self, rank: int, part: Part) -> None:
+    def hand_in(self, rank: int, part: RankFiles) -> None:
         """Tell the chief that this rank's files are durable."""
         disk.replace(self.path / f"part-{rank}", records.encode(part))
 
@@ -71,7 +71,7 @@ class Staging:
             for file in [path for path in self.path.iterdir() if f".rank-{rank}." in path.name]:
                 disk.remove(file)
 
-    def complete(self, draft: Manifest, own: Part, processes: int, failure_of: _FailureOf) -> Manifest:
+    def complete(self, draft: Manifest, own: RankFiles, processes: int, failure_of: _FailureOf) -> Manifest:
         parts = [own, *(self._await_part(rank, failure_of) for rank in range(1, processes))]
         files = {name: entry for part in parts for name, entry in part.files.items()}
         manifest = replace(draft, files=files, finite=all(part.finite for part in parts))
@@ -85,7 +85,7 @@ class Staging:
         self._check_wanted()
         return manifest
 
-    def _await_part(self, rank: int, failure_of: _FailureOf) -> Part:
+    def _await_part(self, rank: int, failure_of: _FailureOf) -> RankFiles:
         note, deadline = self.path / f"part-{rank}", time.monotonic() + _PART_TIMEOUT
         while note.name not in os.listdir(self.path):  # a listing gets past NFS's cache of misses
             if (failure := failure_of(rank, self.path.name)) == errno.ENOSPC:
@@ -94,7 +94,7 @@ class Staging:
                 raise OSError(errno.EIO, f"rank {rank} did not write its part")
             self._check_wanted()
             time.sleep(0.01)
-        part = records.decode(Part, note.read_bytes())
+        part = records.decode(RankFiles, note.read_bytes())
         disk.remove(note)
         return part
 

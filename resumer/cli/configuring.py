@@ -6,6 +6,10 @@ from typing import Any
 
 import click
 
+override_option = click.option(
+    "-o", "--override", "overrides", multiple=True, metavar="KEY=VALUE...", help="Change settings."
+)
+
 
 class TakesOverrides(click.Command):
     """Lets one `-o` take several values: `-o a=1 b=2` reads as `-o a=1 -o b=2`."""
@@ -23,7 +27,7 @@ class TakesOverrides(click.Command):
 def config_arguments(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `CONFIG`, `-c CONFIG` and `-o`, as the parameters `config`, `config_option` and `overrides`."""
     for add in (
-        click.option("-o", "--override", "overrides", multiple=True, metavar="KEY=VALUE...", help="Change settings."),
+        override_option,
         click.option("-c", "--config", "config_option", metavar="CONFIG", help="Another way to name CONFIG."),
         click.argument("config", required=False),
     ):

@@ -9,7 +9,7 @@ import click
 
 from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
-from resumer.cli import layout
+from resumer.cli import configuring, layout
 from resumer.config import recording
 from resumer.config.edits import edits_between
 from resumer.config.loading import load_config
@@ -22,7 +22,7 @@ from resumer.launch import loading
 def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `-c CONFIG` and `-o`, as the parameters `config` and `overrides`."""
     for add in (
-        click.option("-o", "--override", "overrides", multiple=True, metavar="KEY=VALUE...", help="Change settings."),
+        configuring.override_option,
         click.option("-c", "--config", metavar="CONFIG", help="Builds the Trainer; by default the run's own config."),
     ):
         command = add(command)

@@ -31,8 +31,10 @@ def command(run: Path, wait: bool) -> None:
     with disk.reporting(f"ask {folder.shown} to stop"):
         lock.request_stop(folder)
     if not seen.running:
-        unsure = f"; should it be alive on {seen.heartbeat.host} after all, it will stop" if seen.heartbeat else ""
-        click.echo(f"{folder.shown} is not running: it crashed{unsure * seen.elsewhere}")
+        unsure = ""
+        if seen.heartbeat and seen.elsewhere:
+            unsure = f"; should it be alive on {seen.heartbeat.host} after all, it will stop"
+        click.echo(f"{folder.shown} is not running: it crashed{unsure}")
         return
     holder = f" (process {seen.heartbeat.pid} on {seen.heartbeat.host})" if seen.heartbeat else ""
     click.echo(f"asked {folder.shown}{holder} to save and leave after its current step")

@@ -11,15 +11,14 @@ from pathlib import Path
 
 from resumer.checkpoint import disk, lineage
 from resumer.checkpoint import manifest as manifests
-from resumer.checkpoint.manifest import DamageError
 from resumer.checkpoint.stored import StoredCheckpoint
 from resumer.errors import CheckpointError
 from resumer.mirror import Reporter, curves, reconciling, shared
 from resumer.mirror.link import Link
 from resumer.mirror.survey import Copy, MirrorState
-from resumer.runfolder import curve_files, history, rewind
+from resumer.runfolder import curve_files, history, locating, rewind
 from resumer.runfolder.folder import RunFolder, RunRecord, checkpoint_name
-from resumer.runfolder.search import Choice, open_verified
+from resumer.runfolder.search import Choice
 from resumer.wording import quoted
 
 Search = Callable[[Iterable[tuple[int, Path]]], Choice]
@@ -216,8 +215,4 @@ class Fetch:
 
 
 def _damage(step: int, path: Path) -> str | None:
-    try:
-        open_verified(step, path)
-    except DamageError as damage:
-        return str(damage)
-    return None
+    return locating.examine(step, path, checksums=True).damage

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from resumer.checkpoint import lineage
-from resumer.checkpoint.manifest import DamageError, Manifest
-from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.manifest import Manifest
 from resumer.errors import ConfigError
 from resumer.mirror.survey import MirrorState
+from resumer.runfolder import locating
 from resumer.runfolder.folder import RunFolder, RunRecord
 
 
@@ -20,14 +20,7 @@ def pending_rewind_file(folder: RunFolder) -> Path:
 def local_manifests(folder: RunFolder) -> dict[int, Manifest | None]:
     """By rising step; None for one that is damaged."""
 
-    def read(step: int, path: Path) -> Manifest | None:
-        try:
-            checkpoint = StoredCheckpoint.open(path)
-        except DamageError:
-            return None
-        return checkpoint.manifest if checkpoint.step == step else None
-
-    return {step: read(step, path) for step, path in folder.steps().items()}
+    return {step: locating.examine(step, path, checksums=False).manifest for step, path in folder.steps().items()}
 
 
 def check_same_run(ours: RunRecord, found: MirrorState, mirror: str) -> None:

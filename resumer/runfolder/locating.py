@@ -121,10 +121,8 @@ class Finding:
 def examine(step: int | None, path: Path, checksums: bool) -> Finding:
     """`step` is the one that the folder's name promises."""
     try:
-        checkpoint = StoredCheckpoint.open(path)
-        if step not in (None, checkpoint.step):
-            raise DamageError(f"its manifest is that of step {checkpoint.step}")
-        return Finding(checkpoint.step, path, (checkpoint.verify() if checksums else checkpoint).manifest)
+        checkpoint = open_verified(step, path) if checksums else open_verified(step, path, lambda unread: unread)
+        return Finding(checkpoint.step, path, checkpoint.manifest)
     except DamageError as damage:
         return Finding(step, path, damage=str(damage))
 

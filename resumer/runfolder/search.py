@@ -38,10 +38,10 @@ class Choice:
 Verify = Callable[[StoredCheckpoint], StoredCheckpoint]
 
 
-def open_verified(step: int, path: Path, verify: Verify = StoredCheckpoint.verify) -> StoredCheckpoint:
-    """The verified checkpoint at `path`, which must be that of `step`."""
+def open_verified(step: int | None, path: Path, verify: Verify = StoredCheckpoint.verify) -> StoredCheckpoint:
+    """The verified checkpoint at `path`, which must be that of `step` if one is given."""
     checkpoint = StoredCheckpoint.open(path)
-    if checkpoint.step != step:
+    if step not in (None, checkpoint.step):
         raise DamageError(f"its manifest is that of step {checkpoint.step}")
     return verify(checkpoint)
 
