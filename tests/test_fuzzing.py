@@ -20,6 +20,7 @@ import xxhash
 
 import resumer
 from resumer.checkpoint.stored import StoredCheckpoint
+from resumer.checkpoint.values import Tag
 from resumer.importing import contents
 from resumer.importing.reading import read_foreign
 from resumer.state.live import LiveObjects
@@ -134,3 +135,8 @@ def fuzz(folder, reader):
 @pytest.mark.parametrize("reader", READERS)
 def test_each_input_gets_a_result_or_an_error_of_resumers(tmp_path, reader):
     assert processes.exit_code(processes.start(fuzz, tmp_path, reader), timeout=120 + ROUNDS) == 0
+
+
+@pytest.mark.parametrize(("parts", "shown"), [(["shapes:Box"], "<Box>"), ([True], "<object>"), ([], "<object>")])
+def test_an_object_is_shown_even_if_its_class_is_garbled(parts, shown):
+    assert repr(Tag("object", tuple(parts))) == shown

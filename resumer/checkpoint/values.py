@@ -38,7 +38,10 @@ class Tag:
     parts: tuple[Any, ...]
 
     def __repr__(self) -> str:
-        return f"<{self.parts[0].partition(':')[2] if self.name in ('object', 'fixed') else self.name}>"
+        match self.name, self.parts:
+            case "object" | "fixed", (str(place), *_):
+                return f"<{place.partition(':')[2]}>"
+        return f"<{self.name}>"
 
 
 @dataclass
