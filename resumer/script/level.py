@@ -52,6 +52,7 @@ class Level:
     range_start: int | None = None
     must_break: Callable[[], Any] | None = None
     counters: Callable[[], list[dict[str, int]]] = list  # of the generators that give its items
+    is_plain: bool | None = None  # whether its items come from sequences and loaders alone
     block: "Block | None" = None
     listening: ExitStack = field(default_factory=ExitStack)  # while its iterable is evaluated
     layers_called: list[Any] = field(default_factory=list)  # meanwhile

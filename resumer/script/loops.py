@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from io import TextIOWrapper
 from itertools import repeat
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,10 @@ class Loops:
 
     def counted(self, value: Any) -> Any:
         return value if self.is_aside() else self.nest.replays.counted(value)
+
+    def partly(self, value: Any) -> Any:
+        """For `next` and `islice`. After either, a text file could no longer tell its position."""
+        return iter(value.readline, "") if type(value) is TextIOWrapper else self.counted(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """joblib pickles a script's functions with the globals that they name."""

@@ -199,7 +199,7 @@ class Nest:
 
     def _blocks(self, level: Level, source: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """Each item in a block of its own, so that the top of each iteration is here."""
-        is_plain, ended = None, list[bool]()
+        ended = list[bool]()
         while not ended:
             if level.plan and level.count >= level.tracked_from and not self._catch_up(level, source):
                 return
@@ -213,8 +213,9 @@ class Nest:
                 level.count += level.block.size
                 continue
             self._at_top(level)
-            if is_plain is None and (level.is_seeded or level.tracker):
-                is_plain = skipping.draws_nothing(source)
+            if level.is_plain is None and (level.is_seeded or level.tracker):
+                level.is_plain = skipping.draws_nothing(source)
+            is_plain = level.is_plain
             if is_seeded := level.is_seeded:
                 self._is_seeded_next = bool(is_plain)
                 if not is_plain:

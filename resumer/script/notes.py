@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from resumer.script import variables
+from resumer.script import operands, variables
 from resumer.script.level import Level
 from resumer.state.tracker import Tracker
 from resumer.state.walk.baseline import COPIED_BYTES, Change, standing_still
@@ -89,6 +89,9 @@ class Notes:
         if not budget or not (budget.has_room or level.plan or (budget is self._known and not parent)):
             return
         with nullcontext() if level.plan else budget.spending(), standing_still():
+            if parent and not level.plan and operands.one_waits(parent.frame, level.frame):
+                self.why_not[level.site.name] = "the statement that calls it has computed a value before the call"
+                return
             if parent and parent.since_top:
                 level.at_entry = self._opening_lines(level, parent.since_top)
                 if level.at_entry is None:
@@ -154,7 +157,7 @@ class Notes:
             made_anew = {change.name for change in self._changes_since_top(each)} if inner else set()
             dead = {name for below in level.chain[len(each.chain) - 1 :] for name in below.site.set_before_use}
             losses = [loss for loss in each.tracker.losses if self._matters(loss, dead, made_anew)]
-            losses = [loss for loss in losses if inner or not self._is_a_file(each.tracker, loss)]
+            losses = [loss for loss in losses if inner or not self._is_read_again(each, loss)]
             if new := [loss for loss in losses if loss.name not in self.lost]:
                 self.lost |= {loss.name for loss in new}
                 lines = [f"  {loss.name} {loss.problem}" for loss in new[:8]]
@@ -173,11 +176,12 @@ class Notes:
             else []
         )
 
-    @staticmethod
-    def _is_a_file(tracker: Tracker, loss: Loss) -> bool:
-        """One that the innermost loop reads is read again up to its place."""
-        nodes = tracker.baseline.nodes.values()
-        return any(node.kind is variables.INPUT and node.name == loss.place for node in nodes)
+    def _is_read_again(self, level: Level, loss: Loss) -> bool:
+        """A file that the innermost loop's items come from, or a generator's, is read again up to its place."""
+        assert level.tracker
+        nodes = level.tracker.baseline.nodes.values()
+        is_a_file = any(node.kind is variables.INPUT and node.name == loss.place for node in nodes)
+        return is_a_file and (not level.is_plain or any(node.kind is self._generators for node in nodes))
 
     @staticmethod
     def _matters(loss: Loss, dead: set[str], made_anew: set[str]) -> bool:

@@ -59,20 +59,20 @@ class Rewritten:
     pass_through: set[tuple[str, int]] = field(default_factory=set)  # functions that hand items on without a look
 
 
-def _within(nodes: list[Any], stop_at: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
+def within(nodes: list[Any], stop_at: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
     """In the order of the source."""
     for node in nodes:
         yield node
         if not isinstance(node, stop_at):
-            yield from _within(list(ast.iter_child_nodes(node)), stop_at)
+            yield from within(list(ast.iter_child_nodes(node)), stop_at)
 
 
-def _called(call: ast.Call) -> str:
+def called(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 def _is_harmless(call: ast.Call) -> bool:
-    return _called(call) in (_HARMLESS_FUNCTIONS if isinstance(call.func, ast.Name) else _HARMLESS_METHODS)
+    return called(call) in (_HARMLESS_FUNCTIONS if isinstance(call.func, ast.Name) else _HARMLESS_METHODS)
 
 
 def _runtime(method: str, *arguments: Any) -> ast.Call:
@@ -107,30 +107,30 @@ def _set_before_use(loop: ast.For | ast.While) -> frozenset[str]:
     for node in [loop.target if isinstance(loop, ast.For) else loop.test, *loop.body]:
         note(node, True)
     names = {name for name, is_set in first_use.items() if is_set}
-    functions = {node.name for node in _within(loop.body) if isinstance(node, ast.FunctionDef)} & names
+    functions = {node.name for node in within(loop.body) if isinstance(node, ast.FunctionDef)} & names
     # A function's closure holds the same variables once more, as a recursive one holds itself.
     return frozenset(names | {f"{function}.{name}" for function in functions for name in names})
 
 
 def _hands_items_on(function: ast.FunctionDef) -> bool:
     """Such as `while True: yield from loader`, or a `__next__` that returns `next(self.batches)`."""
-    nodes = list(_within(function.body))
+    nodes = list(within(function.body))
     given = [node.value for node in nodes if isinstance(node, ast.Yield | ast.Return) and node.value]
     loops = [node for node in nodes if isinstance(node, ast.For)]
     sources = [loop.iter for loop in loops] + [node.value for node in nodes if isinstance(node, ast.YieldFrom)]
-    taken = [node for node in nodes if isinstance(node, ast.Call) and _called(node) == "next"]
+    taken = [node for node in nodes if isinstance(node, ast.Call) and called(node) == "next"]
     targets = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
     reads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     is_only_given = all(node in given for node in [*taken, *(node for node in reads if node.id in targets)])
-    are_plain = all(not isinstance(node, ast.Call) or not node.args or _called(node) == "range" for node in sources)
+    are_plain = all(not isinstance(node, ast.Call) or not node.args or called(node) == "range" for node in sources)
     return bool(sources or taken) and is_only_given and are_plain and all(isinstance(n.target, ast.Name) for n in loops)
 
 
-def _counting(iterable: ast.expr) -> ast.expr:
+def _counting(iterable: ast.expr, method: str = "counted") -> ast.expr:
     """A generator in a variable may be kept from loop to loop, so what is taken from it is counted."""
     if isinstance(iterable, ast.Name | ast.Attribute | ast.Subscript):
-        return _placed(_runtime("counted", iterable), iterable)
-    if isinstance(iterable, ast.Call) and _called(iterable) in _PASS_ITEMS_ON:
+        return _placed(_runtime(method, iterable), iterable)
+    if isinstance(iterable, ast.Call) and called(iterable) in _PASS_ITEMS_ON:
         iterable.args = list(map(_counting, iterable.args))
     return iterable
 
@@ -169,7 +169,7 @@ def _guarded_break(statement: ast.stmt) -> ast.Break | None:
     """The `break` of an `if` that does nothing else but print, and whose condition calls nothing."""
     if not isinstance(statement, ast.If) or statement.orelse or not isinstance(statement.body[-1], ast.Break):
         return None
-    nodes = list(_within([statement]))
+    nodes = list(within([statement]))
     has_effects = any(isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr) for node in nodes)
     return (
         None
@@ -211,21 +211,22 @@ class Rewriter(ast.NodeTransformer):
             return node
         if _hands_items_on(node):
             self._found.pass_through.add((self._file, min(n.lineno for n in [node, *node.decorator_list])))  # type: ignore[attr-defined]
-        is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in _within(node.body))
+        is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in within(node.body))
         return self._visit_scope(node, is_open=not is_generator and node.name not in _LEFT_ALONE)
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        if self._is_open and isinstance(node.func, ast.Name) and node.func.id == "next" and node.args:
-            node.args[0] = _counting(node.args[0]) if not isinstance(node.args[0], ast.Call) else node.args[0]
+        takes_items = called(node) == "islice" or (called(node) == "next" and isinstance(node.func, ast.Name))
+        if self._is_open and takes_items and node.args and not isinstance(node.args[0], ast.Call):
+            node.args[0] = _counting(node.args[0], "partly")
         return node
 
     def visit_For(self, node: ast.For | ast.While) -> Any:
-        calls = [each for each in _within(node.body) if isinstance(each, ast.Call) and not _is_harmless(each)]
-        if not self._is_open or not calls or any(isinstance(each, ast.Await) for each in _within([node])):
+        calls = [each for each in within(node.body) if isinstance(each, ast.Call) and not _is_harmless(each)]
+        if not self._is_open or not calls or any(isinstance(each, ast.Await) for each in within([node])):
             return self.generic_visit(node)
         plain, index = deepcopy(node), len(self._found.sites)
-        site = self._site(node, any(_TRAINS.search(_called(call)) for call in calls))
+        site = self._site(node, any(_TRAINS.search(called(call)) for call in calls))
         watched = [_WithoutDeclarations().visit(each) for each in self._watched(node, site, index)]
         is_idle = ast.Subscript(_runtime("idle").func, ast.Constant(index), ast.Load())
         return _placed(ast.If(ast.BoolOp(ast.Or(), [is_idle, _runtime("is_aside")]), [plain], watched), node)

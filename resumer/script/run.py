@@ -22,6 +22,7 @@ from resumer.script.catching_up import CatchUp
 from resumer.script.level import Level
 from resumer.script.logs import Logs
 from resumer.script.notes import Notes
+from resumer.script.outputs import Outputs
 from resumer.script.rewriting import EXHAUSTED
 from resumer.script.updates import Step
 from resumer.state import memory
@@ -52,9 +53,10 @@ class Run:
         spent: Callable[[], float],
         is_notebook: bool,
         logs: Logs,
+        outputs: Outputs,
     ) -> None:
         self._config, self.folder, self._observers, self._spent = config, folder, observers, spent
-        self._part = saving.ScriptPart(nest.replays, nest.updates, logs)
+        self._part = saving.ScriptPart(nest.replays, nest.updates, logs, outputs)
         self._logs = logs
         self.resumed_from = float("inf")  # the time of the checkpoint
         self.notes = Notes(nest.replays, self.warn, folder.path if is_notebook else None)
@@ -62,7 +64,9 @@ class Run:
         self.catch_up: CatchUp | None = None
         self.stopped: Stopped | None = None
         self._stack, self._console = ExitStack(), Console(speaks=paddle.distributed.get_rank() == 0)
-        self._first_loop = saving.first_loop(list(reversed(folder.steps().values())))
+        self._first_loop, files = saving.peek(list(reversed(folder.steps().values())))
+        outputs.set_state_dict(files)
+        outputs.is_behind = lambda: self.is_behind
         if self._first_loop is None and config.checkpoint.mirror:
             self._first_loop = ""
         self._names: dict[int, str] = {}  # of optimizers
@@ -72,7 +76,7 @@ class Run:
         self._told: set[str] = set()
         self._has_started = False
         self._updates_outside = 0
-        self.after_open: Callable[[], None] = lambda: None
+        self.after_open: Callable[[Engine], None] = lambda _: None
 
     def warn(self, text: str) -> None:
         if text not in self._told:
@@ -109,7 +113,7 @@ class Run:
         with randomness.aside():  # the Engine seeds as it starts, and a resume opens it earlier than a first start
             self._stack.enter_context(engine.running())
         self.engine = engine
-        self.after_open()
+        self.after_open(engine)
         if self._part.saved:
             self.catch_up = CatchUp(self._part, self.notes, self.folder.shown, self._open_step, engine.report)
         return engine

@@ -13,6 +13,7 @@ from resumer.errors import CheckpointError
 from resumer.script import variables
 from resumer.script.level import Level
 from resumer.script.logs import Logs
+from resumer.script.outputs import Outputs
 from resumer.script.updates import Updates
 from resumer.state import gradients, memory
 from resumer.state.layers import Layers
@@ -104,8 +105,8 @@ def misfit(folder: str, place: str, differences: Sequence[Difference]) -> Checkp
 class ScriptPart(Part):
     """Its restore only keeps the checkpoint at hand: the script has yet to build what it holds."""
 
-    def __init__(self, generators: Kind, updates: Updates, logs: Logs) -> None:
-        self._generators, self._updates, self._logs = generators, updates, logs
+    def __init__(self, generators: Kind, updates: Updates, logs: Logs, outputs: Outputs) -> None:
+        self._generators, self._updates, self._logs, self._outputs = generators, updates, logs, outputs
         self.is_chief = True
         self.level: Level | None = None  # at whose top or exit the script stands
         self.phases: list[dict[str, Any]] = []  # the nests that have finished before this one
@@ -131,6 +132,7 @@ class ScriptPart(Part):
             "models": list(tensors.models),
             "strays": tensors.strays(),
             "logs": self._logs.state_dict(),
+            "outputs": self._outputs.state_dict({level.chain[0].site.name, *(each["site"] for each in self.phases)}),
         }
         script["pending"] = self._updates.state_dict()
         return tensors.capture() | Captured({"script": script}, needs_format_2=True)
@@ -147,17 +149,21 @@ class ScriptPart(Part):
 
     def restore(self, saved: Saved, fresh: Fresh) -> list[Edit]:
         self.saved = saved
+        self._outputs.set_state_dict(saved.values["script"].get("outputs", {}))
         return []
 
 
-def first_loop(checkpoints: Sequence[Path]) -> str | None:
-    """The name of the loop in which the saved run first trained; "" if that cannot be told, and None for a new run."""
+def peek(checkpoints: Sequence[Path]) -> tuple[str | None, dict[str, Any]]:
+    """The name of the loop in which the saved run first trained, and the files that it wrote.
+
+    The name is "" if it cannot be told, and None for a new run.
+    """
     from resumer.checkpoint.stored import StoredCheckpoint
 
     for path in checkpoints:
         try:
             script = StoredCheckpoint.open(path).values()["script"]
-            return str([*script["phases"], *script["levels"]][0]["site"])
+            return str([*script["phases"], *script["levels"]][0]["site"]), dict(script.get("outputs", {}))
         except (CheckpointError, ValueError, LookupError, TypeError):
             continue
-    return "" if checkpoints else None
+    return "" if checkpoints else None, {}

@@ -17,12 +17,15 @@ from resumer.distributed.lifetime import STOP_SIGNALS
 from resumer.engine.observer import Observer
 from resumer.runfolder.folder import RunFolder
 from resumer.script import folders, modules
+from resumer.script.bystanders import Bystanders
 from resumer.script.logs import Logs
 from resumer.script.loops import LOOPS
+from resumer.script.outputs import Outputs
 from resumer.script.patching import Patches
 from resumer.script.randomness import OwnSeeds, seed_new_generators
 
 if TYPE_CHECKING:
+    from resumer.engine.engine import Engine
     from resumer.script.nest import Nest
 
 
@@ -42,6 +45,7 @@ class ScriptStart:
         self._folder, self._began = RunFolder.at(config.run_dir or ""), time.monotonic()
         self._own_seeds, self._is_notebook = own_seeds or OwnSeeds(), own_seeds is not None
         self._patches, self._logs = Patches(), Logs(self._folder.path / "script-logs")
+        self._outputs, self._bystanders = Outputs(), Bystanders(self._is_training)
         self._hooks = {"numpy": self._with_numpy, "paddle": self._with_paddle}
         self._hooks |= {"resumer.supervisor": self._with_supervisor, "resumer.trainer": self._with_trainer}
         self._finder = modules.Finder(included, self._hooks)
@@ -56,7 +60,8 @@ class ScriptStart:
     @contextmanager
     def running(self) -> Iterator[None]:
         self._seed_and_listen(random, "random", self._start_seed())
-        self._logs.listen(self._patches)
+        for listener in (self._bystanders, self._outputs, self._logs):  # the last must see who calls `open`
+            listener.listen(self._patches)
         for name in [name for name in self._hooks if name in sys.modules]:
             self._hooks.pop(name)()
         sys.meta_path.insert(0, self._finder)
@@ -101,13 +106,13 @@ class ScriptStart:
         self._after_paddle()
         self._seed_and_listen(paddle, "paddle", self._start_seed())
         options = {"folder": self._folder, "observers": self._observers, "is_notebook": self._is_notebook}
-        options["logs"] = self._logs
+        options |= {"logs": self._logs, "outputs": self._outputs}
         make_run = partial(Run, config=self._config, spent=lambda: time.monotonic() - self._began, **options)  # type: ignore[arg-type]
         self.nest = Batches.host = nest = Nest(make_run, self._own_seeds, self._config.seed)
-        nest.run.after_open = self._keep_signals
+        nest.run.after_open = partial(self._with_engine, nest)
         nest.updates.listen(self._patches, optimizers_exist=self._is_notebook)
         self._patches.set(paddle.io.DataLoader, "__iter__", lambda loader: Batches(loader))
-        self._spare_saved_files(paddle, nest)
+        self._outputs.listen_to_paddle(self._patches, paddle)
         self._watch_loaded_files(paddle, nest)
         if self._folder.steps():
             folders.allow_repeats(self._patches, lambda: nest.level is not None and nest.level.chain[0].is_seeded)
@@ -115,6 +120,10 @@ class ScriptStart:
             [paddle.Model.fit, paddle.Model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
         )
         LOOPS.report_to(nest)
+
+    def _with_engine(self, nest: "Nest", engine: "Engine") -> None:
+        self._keep_signals()
+        engine.after_save.append(partial(self._bystanders.tell, nest.run.warn))
 
     def _with_supervisor(self) -> None:
         self._patches.tell(sys.modules["resumer.supervisor"].Supervisor, "__init__", self._step_back)
@@ -134,6 +143,9 @@ class ScriptStart:
 
     # What the script does beside training
 
+    def _is_training(self) -> bool:
+        return bool(self.nest and self.nest.level and self.nest.level.chain[0].has_backward)
+
     def _keep_signals(self) -> None:
         """A handler that the script installs from now on would end it without a save."""
         install = signal.signal
@@ -146,23 +158,12 @@ class ScriptStart:
 
         self._patches.set(signal, "signal", unless_a_stop)
 
-    def _spare_saved_files(self, paddle: Any, nest: "Nest") -> None:
-        """Code that runs again on a resume must not write an early model over a later one."""
-        save = paddle.save
-
-        @wraps(save)
-        def unless_behind(obj: Any, path: Any, *arguments: Any, **keywords: Any) -> None:
-            if not (nest.run.is_behind and isinstance(path, str) and os.path.exists(path)):
-                save(obj, path, *arguments, **keywords)
-
-        self._patches.set(paddle, "save", unless_behind)
-
     def _watch_loaded_files(self, paddle: Any, nest: "Nest") -> None:
         """A script that goes back to its best weights would find those of a time that a kill has undone."""
         began = time.time()
 
         def check(path: Any = None, *_: Any, **__: Any) -> None:
-            is_training = nest.level and nest.level.chain[0].has_backward and not nest.run.is_behind
+            is_training = self._is_training() and not nest.run.is_behind
             is_file = is_training and isinstance(path, str) and os.path.isfile(path)
             if is_file and nest.run.resumed_from < os.path.getmtime(path) < began:
                 nest.run.warn(f"{path} was written after the checkpoint, and is loaded now, so the run may differ")

@@ -118,7 +118,7 @@ class _Input(Kind):
 
     def check_savable(self, value: Any) -> None:
         if self.content(value) is None:
-            raise UnsavableError("is a file that an earlier loop has left half read")
+            raise UnsavableError("is a text file that cannot tell its position, as it was not read with `readline`")
 
     def put(self, value: Any, content: int) -> bool:
         if not value.closed:

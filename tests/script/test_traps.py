@@ -26,6 +26,29 @@ for epoch in range(3):
         for _, line in zip(range(4), anew):
             learn(float(line) + float(kept.readline()))
 """,
+    "lines that the body takes": """
+import itertools
+with open("numbers", "w") as made:
+    made.write("".join(f"{number / 40}\\n" for number in range(40)))
+lines = open("numbers")
+next(lines)
+for step in range(9):
+    learn(float(next(lines)) + sum(map(float, itertools.islice(lines, 2))))
+""",
+    "a slice of a generator": """
+from itertools import islice
+numbers = (number / 40 for number in range(40))
+for step in range(9):
+    learn(sum(islice(numbers, 3)))
+""",
+    "a thread that has ended before training": """
+from concurrent.futures import ThreadPoolExecutor
+from tqdm import tqdm
+with ThreadPoolExecutor(2) as pool:
+    numbers = list(pool.map(lambda number: number / 9, range(9)))
+for x in tqdm(numbers):
+    learn(x)
+""",
     "a state_dict that leaves tensors out": """
 net.register_buffer("seen", paddle.zeros([1]))
 net.state_dict = lambda: {"weight": net.weight}
@@ -80,6 +103,35 @@ for epoch in range(first, 3):
 }
 
 NAMED = {
+    "cannot be saved": """
+import csv
+with open("numbers", "w") as made:
+    made.write("0.5\\n" * 20)
+table = open("numbers")
+rows = csv.reader(table)
+for step in range(9):
+    learn(next(rows)[0])
+""",
+    "own.py:13: this starts a thread": """
+import queue, threading
+ahead = queue.Queue(2)
+loader = threading.Thread(target=lambda: [ahead.put(np.random.rand()) for _ in range(99)], daemon=True)
+loader.start()
+for step in range(9):
+    learn(ahead.get())
+""",
+    "own.py:12: this starts a thread": """
+reader = paddle.reader.buffered(lambda: (np.random.rand() for _ in range(3)), 9)
+for epoch in range(3):
+    for x in reader():
+        learn(x)
+""",
+    "own.py:11: this starts a process": """
+import subprocess
+world = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+for step in range(9):
+    learn()
+""",
     "out was saved without its graph": """
 out = net(paddle.ones([1]))
 for step in range(9):
@@ -123,6 +175,59 @@ def test_it_is_named(tmp_path, problem):
     here = tmp_path / "project"
     starts = run(here, script(here, NAMED[problem]), at=5), run(here, "own.py")
     assert [line for start in starts for line in start.warnings if problem in line and "own.py:" in line]
+
+
+@pytest.mark.parametrize(
+    ("statement", "stopped_at"),
+    [
+        ("scores.append(net.weight.item() + train())", 8),
+        ("score = net.weight.item(); score += train(); scores.append(score)", 8),
+        ("scores += [train(2) for half in range(2)]", 8),
+        ("scores.append((epoch, train(), net.weight.item()))", 6),
+    ],
+)
+def test_a_value_that_waits_for_an_inner_loop_makes_the_save_wait(tmp_path, statement, stopped_at):
+    body = """
+def train(steps=4):
+    before = net.weight.item()
+    for batch in range(steps):
+        learn()
+    return net.weight.item() - before
+scores = []
+for epoch in range(3):
+    {}
+print("final", scores)
+""".format(statement.replace("; ", "\n    "))
+    here = tmp_path / "b"
+    straight, stopped = run(tmp_path / "a", script(tmp_path / "a", body)), run(here, script(here, body), at=6)
+    assert (stopped.passes, "saves may wait" in stopped.out) == (stopped_at, stopped_at == 8)
+    assert result(run(here, "own.py")) == result(straight)
+
+
+def test_code_that_runs_again_leaves_the_files_of_training_as_they_are(tmp_path):
+    body = """
+import pathlib
+os.makedirs("kept", exist_ok=True)
+np.save("kept/latest.npy", net.weight.numpy())
+for epoch in range(3):
+    np.save(f"kept/before-{epoch}.npy", net.weight.numpy())
+    np.savez("kept/partial.npz", net.weight.numpy())
+    os.replace("kept/partial.npz", f"kept/before-{epoch}.npz")
+    pathlib.Path(f"kept/before-{epoch}.txt").write_text(str(net.weight.item()))
+    with open("kept/epochs.txt", "a") as file:
+        print(epoch, net.weight.item(), file=file)
+    steps = open(f"kept/steps-{epoch}.txt", "w")
+    for batch in range(4):
+        learn()
+        print(batch, file=steps, flush=True)
+    if epoch == 0:
+        np.save("kept/latest.npy", net.weight.numpy())
+"""
+    here, there = tmp_path / "a", tmp_path / "b"
+    run(there, script(there, body))
+    assert [run(here, script(here, body), at=at).code for at in (6, 1, 3, None, None)] == [143, 143, 143, 0, 0]
+    ours, theirs = ({f.name: f.read_bytes() for f in (folder / "kept").iterdir()} for folder in (here, there))
+    assert ours == theirs
 
 
 def test_a_log_ends_with_each_line_once_and_a_list_of_samples_is_made_anew(tmp_path):
