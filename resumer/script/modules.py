@@ -24,6 +24,7 @@ _INSTALLED = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages())
 )
+_OWN: dict[str, dict[str, Any]] = {}  # so that the thousands of installed modules need not be searched for these
 
 
 def compiled(source: str | bytes, file: str, module: str, only: set[str] | None = None, flags: int = 0) -> CodeType:
@@ -39,13 +40,13 @@ def is_rewritten(namespace: dict[str, Any]) -> bool:
     return NAME in namespace
 
 
+def mark_as_own(name: str, namespace: dict[str, Any]) -> None:
+    namespace[NAME], _OWN[name] = LOOPS, namespace
+
+
 def own_modules() -> dict[str, dict[str, Any]]:
-    """The variables of each of the user's modules, by its name."""
-    return {
-        name: module.__dict__
-        for name, module in sys.modules.copy().items()
-        if type(module) is ModuleType and NAME in module.__dict__ and not name.startswith("paddle.")
-    }
+    """The variables of each of the user's modules, by its name. One whose import has failed is left out."""
+    return {name: namespace for name, namespace in _OWN.copy().items() if name in sys.modules}
 
 
 def is_users(file: str) -> bool:
@@ -55,7 +56,7 @@ def is_users(file: str) -> bool:
 
 class _Rewriting(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)[NAME] = LOOPS
+        mark_as_own(self.name, vars(module))
         exec(compiled(self.get_data(self.path), self.path, self.name), vars(module))
 
 
@@ -103,7 +104,8 @@ def as_main(script: str, is_module: bool, arguments: Sequence[str]) -> tuple[Cod
         main.__package__, file = spec.parent, str(spec.origin)
     else:
         sys.path[0], file = os.path.dirname(os.path.realpath(script)), os.path.abspath(script)
-    vars(main).update({"__file__": file, "__loader__": SourceFileLoader("__main__", file), NAME: LOOPS})
+    vars(main).update({"__file__": file, "__loader__": SourceFileLoader("__main__", file)})
+    mark_as_own("__main__", vars(main))
     sys.argv[:], sys.modules["__main__"] = [file if is_module else script, *arguments], main
     return compiled(Path(file).read_bytes(), file, "__main__"), vars(main)
 

@@ -16,7 +16,6 @@ from resumer.script import modules, options
 from resumer.script.loops import LOOPS
 from resumer.script.patching import Patches
 from resumer.script.randomness import OwnSeeds
-from resumer.script.rewriting import NAME
 from resumer.script.start import ScriptStart
 
 
@@ -78,5 +77,5 @@ class Magic:
             if str(s.get("__file__")).endswith(".py") and finder.rewrites(n, s["__file__"])
         }
         for name, space in (own | {"__main__": self._shell.user_ns}).items():
-            space[NAME] = LOOPS
+            modules.mark_as_own(name, space)
             modules.rewrite_functions(list(_functions_of(name, space)))

@@ -116,10 +116,13 @@ class ScriptStart:
         self._watch_loaded_files(paddle, nest)
         if self._folder.steps():
             folders.allow_repeats(self._patches, lambda: nest.level is not None and nest.level.chain[0].is_seeded)
-        modules.rewrite_functions(
-            [paddle.Model.fit, paddle.Model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
-        )
+        self._follow_fit(paddle.Model)
         LOOPS.report_to(nest)
+
+    def _follow_fit(self, model: Any) -> None:
+        """Only once it is called, as its file is large."""
+        functions, names = [model.fit, model._run_one_epoch], {"Model.fit", "Model._run_one_epoch"}
+        self._patches.tell(model, "fit", lambda *_, **__: modules.rewrite_functions(functions, names))
 
     def _with_engine(self, nest: "Nest", engine: "Engine") -> None:
         self._keep_signals()
