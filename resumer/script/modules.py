@@ -29,9 +29,9 @@ _OWN: dict[str, dict[str, Any]] = {}  # so that the thousands of installed modul
 
 def compiled(source: str | bytes, file: str, module: str, only: set[str] | None = None, flags: int = 0) -> CodeType:
     """The result is never cached on disk, where plain Python would find it."""
-    tree = Rewriter(LOOPS.found, module, file, only).visit(ast.parse(source, file))
+    tree = Rewriter(LOOPS.found, source, module, file, only).visit(ast.parse(source, file))
     try:
-        return compile(ast.fix_missing_locations(tree), file, "exec", flags, dont_inherit=True)
+        return compile(tree, file, "exec", flags, dont_inherit=True)
     except SyntaxError:  # the user's own mistake, or loops that are nested too deeply to take a `with` each
         return compile(source, file, "exec", flags, dont_inherit=True)
 

@@ -24,6 +24,7 @@ from typing import Any
 NAME = "__resumer__"
 EXHAUSTED = 0
 _LEFT_ALONE = {"forward", "__getitem__", "__init__"}
+_WORDS = re.compile(rb"for\b|while|yield|next|islice")  # all that is rewritten or noted has one of them
 _COMPILED = re.compile(r"jit|to_static|vectorize")
 _TRAINS = re.compile(r"backward|minimize|step|train|fit|learn|optimi|epoch|^run|^_run", re.IGNORECASE)
 _HARMLESS_FUNCTIONS = set("abs all any bool chr dict enumerate float format int isinstance len list max min ord print range round set sorted str sum tuple zip".split())  # fmt: skip  # noqa: E501, SIM905
@@ -61,10 +62,11 @@ class Rewritten:
 
 def within(nodes: list[Any], stop_at: tuple[type, ...] = _SCOPES) -> Iterator[Any]:
     """In the order of the source."""
-    for node in nodes:
-        yield node
+    waiting = nodes[::-1]
+    while waiting:
+        yield (node := waiting.pop())
         if not isinstance(node, stop_at):
-            yield from within(list(ast.iter_child_nodes(node)), stop_at)
+            waiting += reversed([*ast.iter_child_nodes(node)])
 
 
 def called(call: ast.Call) -> str:
@@ -112,9 +114,8 @@ def _set_before_use(loop: ast.For | ast.While) -> frozenset[str]:
     return frozenset(names | {f"{function}.{name}" for function in functions for name in names})
 
 
-def _hands_items_on(function: ast.FunctionDef) -> bool:
-    """Such as `while True: yield from loader`, or a `__next__` that returns `next(self.batches)`."""
-    nodes = list(within(function.body))
+def _hands_items_on(nodes: list[Any]) -> bool:
+    """Of a function such as `while True: yield from loader`, or a `__next__` that returns `next(self.batches)`."""
     given = [node.value for node in nodes if isinstance(node, ast.Yield | ast.Return) and node.value]
     loops = [node for node in nodes if isinstance(node, ast.For)]
     sources = [loop.iter for loop in loops] + [node.value for node in nodes if isinstance(node, ast.YieldFrom)]
@@ -181,18 +182,25 @@ def _guarded_break(statement: ast.stmt) -> ast.Break | None:
 class Rewriter(ast.NodeTransformer):
     """`only` has the qualified names of the functions to rewrite, if not all are to be. The others are left out."""
 
-    def __init__(self, found: Rewritten, module: str, file: str, only: set[str] | None = None) -> None:
+    def __init__(self, found: Rewritten, source: str | bytes, module: str, file: str, only: set[str] | None) -> None:
+        self._lines = (source.encode() if isinstance(source, str) else source).splitlines()
         self._found, self._module, self._file, self._only = found, module, file, only
         self._path: list[str] = []
         self._is_open = only is None
         self._namesakes: Counter[str] = Counter()
+
+    def visit(self, node: Any) -> Any:
+        """Most of a suite's code has nothing to rewrite, and its text shows that much sooner than its tree."""
+        if isinstance(node, ast.stmt) and not _WORDS.search(b"\n".join(self._lines[node.lineno - 1 : node.end_lineno])):
+            return node
+        return super().visit(node)
 
     def _visit_scope(self, node: Any, is_open: bool) -> Any:
         name = ".".join([*self._path, node.name])
         if self._only and not any(
             f"{name}.".startswith(f"{each}.") or each.startswith(f"{name}.") for each in self._only
         ):
-            return ast.Pass()
+            return ast.copy_location(ast.Pass(), node)
         self._path.append(node.name)
         was_open, self._is_open = self._is_open, is_open and (self._only is None or name in self._only)
         self.generic_visit(node)
@@ -209,9 +217,10 @@ class Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if any(_COMPILED.search(ast.unparse(decorator)) for decorator in node.decorator_list):
             return node
-        if _hands_items_on(node):
+        nodes = list(within(node.body))
+        if _hands_items_on(nodes):
             self._found.pass_through.add((self._file, min(n.lineno for n in [node, *node.decorator_list])))  # type: ignore[attr-defined]
-        is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in within(node.body))
+        is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in nodes)
         return self._visit_scope(node, is_open=not is_generator and node.name not in _LEFT_ALONE)
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -222,8 +231,10 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_For(self, node: ast.For | ast.While) -> Any:
+        if not self._is_open:
+            return self.generic_visit(node)
         calls = [each for each in within(node.body) if isinstance(each, ast.Call) and not _is_harmless(each)]
-        if not self._is_open or not calls or any(isinstance(each, ast.Await) for each in within([node])):
+        if not calls or any(isinstance(each, ast.Await) for each in within([node])):
             return self.generic_visit(node)
         plain, index = deepcopy(node), len(self._found.sites)
         site = self._site(node, any(_TRAINS.search(called(call)) for call in calls))

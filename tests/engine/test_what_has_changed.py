@@ -101,7 +101,7 @@ def sparse_loop(run_dir, rows, stop=None, on_step=lambda: None):
             sv.step()
             if sv.global_step == stop:
                 sv.request_stop()
-    return model.weight[-5:, 0].tolist()
+    return model(paddle.arange(rows - 5, rows))[:, 0].tolist()
 
 
 def test_a_step_reads_no_weight_of_a_large_embedding(tmp_path, monkeypatch):
