@@ -1,5 +1,6 @@
 """resumer run"""
 
+import atexit
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from resumer.cli import looking_after
+from resumer.cli import looking_after, open_files
 from resumer.config.intervals import Interval
 from resumer.config.schema import Config
 from resumer.errors import ConfigError
@@ -107,6 +108,7 @@ def _run(config: Config, included: Sequence[str], script: str, is_module: bool, 
     from resumer.script import main
     from resumer.script.start import ScriptStart
 
+    atexit.register(open_files.finish)  # before the script's own, so that it runs after them
     status = ChildStatus.take_from_environment()
     start = ScriptStart(config, included, [child.Launched(status)] if status else [], looking_after.leave_on_signals)
     with child.answering_to(status) if status else nullcontext():

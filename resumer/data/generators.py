@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from resumer.data import seeding
+from resumer.state.caching import until_exit
 from resumer.state.walk import atoms
 from resumer.state.walk.kinds import GENERATORS, TOOL, Stateful, bits_of, own_dict
 from resumer.state.walk.scope import RECORD, WideScope, is_library
@@ -112,6 +113,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+@until_exit
 @lru_cache(maxsize=1024)
 def _named_by(start: Any, owner: type | None = None) -> tuple[tuple[tuple[dict[str, Any], str], ...], frozenset[str]]:
     """The global variables that a function or a class names, itself or through those it calls; and all its names.

@@ -114,9 +114,9 @@ class CatchUp:
             return range(start, given.stop, given.step)
         return given
 
-    def _tell_of_graph(self, level: Level, name: str) -> None:
+    def _tell_of_graph(self, place: str, name: str) -> None:
         problem = f"{name} was saved without its graph, and a backward pass reaches it, so the run differs"
-        self._tell([Remark(f"{level.site.place}: {problem}. Compute it in the iteration that uses it", True)])
+        self._tell([Remark(f"{place}: {problem}. Compute it in the iteration that uses it", True)])
 
     def restore(self, level: Level) -> None:
         """At the top of the saved iteration."""
@@ -137,7 +137,7 @@ class CatchUp:
         else:
             said += tensors.restore(self.saved, Fresh())
             self._part.restore_pending(self.saved)
-            tensors.watch_lost_graphs(self.saved, partial(self._tell_of_graph, level))
+            tensors.watch_lost_graphs(self.saved, partial(self._tell_of_graph, level.site.place))
             outermost = level.chain[0].tracker
             assert outermost
             if not self._resumes_itself:

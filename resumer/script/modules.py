@@ -1,6 +1,7 @@
 """Loads the user's modules with their loops rewritten, and tells when a library has been imported."""
 
 import ast
+import atexit
 import gc
 import importlib.util
 import linecache
@@ -25,6 +26,7 @@ _INSTALLED = tuple(
     for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages())
 )
 _OWN: dict[str, dict[str, Any]] = {}  # so that the thousands of installed modules need not be searched for these
+atexit.register(_OWN.clear)  # or their `__del__` methods would run only once Python has emptied all modules
 
 
 def compiled(source: str | bytes, file: str, module: str, only: set[str] | None = None, flags: int = 0) -> CodeType:

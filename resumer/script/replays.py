@@ -64,6 +64,10 @@ class Replays(kinds.Kind):
             self._counted[id(value)] = Counted(value, key, self._feedback)
         return self._counted[id(value)]
 
+    def forget(self) -> None:
+        """As the script ends. A generator keeps all of its module's variables alive."""
+        self._counted = {}
+
     def content(self, value: Any) -> Any:
         """For one that is not counted, signs by which a change shows."""
         counted = self._counted.get(id(value))

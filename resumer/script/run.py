@@ -62,7 +62,7 @@ class Run:
         self.notes = Notes(nest.replays, self.warn, folder.path if is_notebook else None)
         self.engine: Engine | None = None
         self.catch_up: CatchUp | None = None
-        self.stopped: Stopped | None = None
+        self.stopped: int | None = None  # the exit code
         self._stack, self._console = ExitStack(), Console(speaks=paddle.distributed.get_rank() == 0)
         self._first_loop, files = saving.peek(list(reversed(folder.steps().values())))
         outputs.set_state_dict(files)
@@ -141,11 +141,15 @@ class Run:
         with suppress(KeyboardInterrupt, SystemExit):  # the stop has been dealt with
             self._stack.__exit__(type(error) if error else None, error, None)
 
+    def stop_again(self) -> None:
+        """If the script has caught its stop. The exception is not kept, as that would keep the script's variables."""
+        if self.stopped:
+            raise Stopped(self.stopped)
+
     # Events
 
     def at_entry(self, level: Level) -> CatchUp | None:
-        if self.stopped:  # the script has caught it
-            raise self.stopped
+        self.stop_again()
         is_awaited = level.site.name == self._first_loop or (self._first_loop == "" and level.parent is None)
         if not self.engine and is_awaited and (self._first_loop or _ranks_are_ready(level)):
             self._open()
@@ -223,8 +227,7 @@ class Run:
         engine.end_step(step.metrics, rates if len(rates) > 1 else {"lr": next(iter(step.rates.values()))})
 
     def boundary(self, level: Level, is_clean: bool) -> None:
-        if self.stopped:
-            raise self.stopped
+        self.stop_again()
         if (engine := self.engine) is None:
             return None
         self._start(engine, level)
@@ -237,8 +240,8 @@ class Run:
         except (KeyboardInterrupt, SystemExit):
             if engine.status == "running":
                 raise
-        self.stopped = Stopped(_STOPPED.get(engine.stops.reason or "", 75))
-        raise self.stopped
+        self.stopped = _STOPPED.get(engine.stops.reason or "", 75)
+        raise Stopped(self.stopped)
 
     def _after_save(self) -> None:
         if self._part.level:
@@ -271,7 +274,9 @@ class Run:
         return None
 
     def nest_is_left(self, level: Level) -> None:
-        engine, self._part.level, self._part.latest, self._trained = self.engine, None, None, {}
+        """Nothing here may keep its variables alive: a function's model and open files go as it returns."""
+        engine, self._trained = self.engine, {}
+        self._part.level = self._part.latest = self._settings_of = self._compared = None
         if level.tracker and level.has_backward:
             level.tracker.leave()
         if engine and not self.catch_up and engine.status == "running":

@@ -75,12 +75,14 @@ class ScriptStart:
             sys.meta_path.remove(self._finder)
             LOOPS.stand_aside()
             self._patches.undo()
+            if self.nest:
+                self.nest.replays.forget()
             if self.nest and not self.has_own_supervisor:
                 self.nest.run.close(error)
             elif not error and not self.has_own_supervisor:
                 print("warning: the script made no optimizer step, so nothing was saved", file=sys.stderr)
-        if self.nest and self.nest.run.stopped:  # the script has caught it, and ended
-            raise self.nest.run.stopped
+        if self.nest:
+            self.nest.run.stop_again()
 
     # As each library arrives
 

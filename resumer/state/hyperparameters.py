@@ -11,12 +11,14 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from resumer.state.attributes import Attributes, is_data
+from resumer.state.caching import until_exit
 
 _STOCK_STATE = ("state", "_global_step_var")  # of LBFGS and of LookAhead
 _LEFT_OUT = ("name", "parameters", "use_multi_tensor", "multi_precision", "amsgrad")
 _SCALARS = (type(None), bool, int, float, np.number, np.bool_)
 
 
+@until_exit
 @cache
 def stock_names(kind: type) -> tuple[frozenset[str], frozenset[str]]:
     """The arguments of Paddle's classes among the bases of `kind`, and every attribute that their code mentions."""

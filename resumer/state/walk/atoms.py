@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 from resumer.checkpoint.values import Tag
+from resumer.state.caching import until_exit
 
 
 class UnsavableError(Exception):
@@ -48,6 +49,7 @@ _SPELLINGS: dict[type, _Spelling] = {
 }
 
 
+@until_exit
 @cache
 def is_atom_type(kind: type) -> bool:
     return kind in NATIVE or (issubclass(kind, (Enum, *_SPELLINGS)) and not issubclass(kind, np.void))

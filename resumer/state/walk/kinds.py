@@ -21,6 +21,7 @@ import xxhash
 
 from resumer.checkpoint.tensor_file import raw_bytes
 from resumer.state import stateful
+from resumer.state.caching import until_exit
 from resumer.state.walk.atoms import ABSENT, UnsavableError
 
 ELSEWHERE: Any = type("Elsewhere", (), {})()
@@ -95,12 +96,14 @@ POSITIONED = Kind()
 """A stream or a sampler whose state its feed keeps, since that runs ahead of the position."""
 
 
+@until_exit
 @cache
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     bases = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
     return {name: slot for base in bases for name, slot in base.items() if isinstance(slot, MemberDescriptorType)}
 
 
+@until_exit
 @cache
 def _caches(cls: type) -> frozenset[str]:
     return frozenset(name for base in cls.__mro__ for name, v in vars(base).items() if isinstance(v, cached_property))
@@ -144,6 +147,7 @@ class Record(Kind):
         return self.base.__new__(cls)
 
 
+@until_exit
 @cache
 def _check_makeable(cls: Any, base: Any) -> None:
     if any("__del__" in vars(each) for each in cls.__mro__):  # it owns something outside the process

@@ -19,6 +19,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from resumer.checkpoint.values import Tag
 from resumer.state import memory, stateful
+from resumer.state.caching import until_exit
 from resumer.state.walk import kinds, paddle_kinds
 from resumer.state.walk.atoms import ABSENT
 from resumer.state.walk.kinds import OPAQUE, TOOL, Kind
@@ -58,6 +59,7 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in (*sys.stdlib_module_names, "paddle", "numpy", "resumer")
 
 
+@until_exit
 @cache
 def kind_of_class(cls: type) -> Kind:
     if kind := next((kind for base, kind in _BY_BASE if issubclass(cls, base)), None):
