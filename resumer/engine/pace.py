@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median_low
 from typing import NamedTuple
 
 SHARE = 0.01
@@ -56,7 +55,8 @@ class Pace:
         if self._is_writing:
             lost = effort.wall if self._usual is None else self._steps.seconds - self._steps.count * self._usual
             self._costs.append(self._held + min(max(lost, effort.cpu), effort.wall))
-            self._interval = _between(median_low(self._costs), SHORTEST)  # one slow moment changes nothing
+            # The median, so that one slow moment changes nothing. A script may have a `statistics.py` of its own.
+            self._interval = _between(sorted(self._costs)[(len(self._costs) - 1) // 2], SHORTEST)
             self._steps, self._is_writing = _Steps(), False
 
     def is_due(self, now: float, size: Callable[[], int]) -> bool:

@@ -22,11 +22,20 @@ def metrics_text(metrics: Mapping[str, float]) -> str:
 
 
 def emit(text: str, stream: TextIO) -> None:
-    """Print, whatever the locale. Ctrl-C also ends a `| tee`, and a dead pipe must not cost the save."""
+    """Print, whatever the locale. Ctrl-C also ends a `| tee`, and a dead pipe must not cost the save.
+
+    The stream may be of the user's own class, with no method but `write`.
+    """
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = text.encode(encoding, IN_ANY_LOCALE).decode(encoding)
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, AttributeError):
         print(text, file=stream, flush=True)
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    with suppress(ValueError, AttributeError):
+        return stream.isatty()
+    return False
 
 
 class Console:
@@ -37,7 +46,7 @@ class Console:
         self._log: Appender | None = None
         self._unlogged: list[bytes] = []
         self._bar: Any = None
-        self._is_terminal = speaks and sys.stdout is not None and sys.stdout.isatty()
+        self._is_terminal = speaks and _is_terminal(sys.stdout)
         self.shows_progress = True  # not beside a script, which shows its own
 
     @property

@@ -42,8 +42,9 @@ class Loops:
     def over(self, iterable: Iterable[Any], must_break: Callable[[], Any] | None = None) -> Iterable[Any]:
         return self.nest.over(iterable, must_break)
 
-    def forever(self) -> Iterable[None]:
-        return repeat(None)
+    def forever(self) -> Iterable[tuple[()]]:
+        """For `for () in`, which needs no variable."""
+        return repeat(())
 
     def leave(self, index: int, exit_: int) -> None:
         if not self.is_aside():  # else this is the plain copy of an inner loop, on another thread's errand

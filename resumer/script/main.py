@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from resumer.errors import ResumerError
@@ -12,15 +12,19 @@ from resumer.script import modules
 
 def run(script: str, is_module: bool, arguments: Sequence[str], around: AbstractContextManager[Any]) -> int:
     """Gives the exit code. A `sys.exit` of the script's passes through."""
+    usual_hook = sys.excepthook
     try:
         with around:
             exec(*modules.as_main(script, is_module, arguments))
     except ResumerError:
         raise
     except Exception as error:
+        if sys.excepthook is not usual_hook:  # the script's own, which may write its log
+            raise
         shown = traceback.TracebackException.from_exception(error)
         _without_ours(shown)
-        sys.stdout.flush()
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
         print("".join(shown.format()), end="", file=sys.stderr)
         return 1
     return 0

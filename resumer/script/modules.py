@@ -2,6 +2,7 @@
 
 import ast
 import atexit
+import builtins
 import gc
 import importlib.util
 import linecache
@@ -107,6 +108,7 @@ def as_main(script: str, is_module: bool, arguments: Sequence[str]) -> tuple[Cod
     else:
         sys.path[0], file = os.path.dirname(os.path.realpath(script)), os.path.abspath(script)
     vars(main).update({"__file__": file, "__loader__": SourceFileLoader("__main__", file)})
+    vars(main).update({"__builtins__": builtins, "__annotations__": {}, "__cached__": None})
     mark_as_own("__main__", vars(main))
     sys.argv[:], sys.modules["__main__"] = [file if is_module else script, *arguments], main
     return compiled(Path(file).read_bytes(), file, "__main__"), vars(main)

@@ -2,9 +2,17 @@
 
 from collections.abc import Callable
 from functools import wraps
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 _INHERITED = object()
+
+
+class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
+    """It does not become a method in `class Reader: opener = open`, and is pickled by its name."""
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 class Patches:
@@ -12,7 +20,11 @@ class Patches:
         self._before: dict[tuple[Any, str], Any] = {}
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        self._before.setdefault((owner, name), vars(owner).get(name, _INHERITED))
+        original = self._before.setdefault((owner, name), vars(owner).get(name, _INHERITED))
+        if isinstance(owner, ModuleType):
+            if isinstance(original, BuiltinFunctionType | MethodType):
+                value = _LikeABuiltin(value)
+            value.__module__, value.__name__, value.__qualname__ = owner.__name__, name, name  # where pickle looks
         setattr(owner, name, value)
 
     def tell(self, owner: Any, name: str, listener: Callable[..., None]) -> None:

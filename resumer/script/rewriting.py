@@ -24,7 +24,7 @@ from typing import Any
 NAME = "__resumer__"
 EXHAUSTED = 0
 _LEFT_ALONE = {"forward", "__getitem__", "__init__"}
-_WORDS = re.compile(rb"for\b|while|yield|next|islice")  # all that is rewritten or noted has one of them
+_WORDS = re.compile(rb"for\b|while|yield|next|islice|locals")  # all that is rewritten or noted has one of them
 _COMPILED = re.compile(r"jit|to_static|vectorize")
 _TRAINS = re.compile(r"backward|minimize|step|train|fit|learn|optimi|epoch|^run|^_run", re.IGNORECASE)
 _HARMLESS_FUNCTIONS = set("abs all any bool chr dict enumerate float format int isinstance len list max min ord print range round set sorted str sum tuple zip".split())  # fmt: skip  # noqa: E501, SIM905
@@ -127,6 +127,18 @@ def _hands_items_on(nodes: list[Any]) -> bool:
     return bool(sources or taken) and is_only_given and are_plain and all(isinstance(n.target, ast.Name) for n in loops)
 
 
+def _copy_locals(function: ast.FunctionDef, nodes: list[Any]) -> None:
+    """Before Python 3.13, `settings = locals()` would gain all later variables as soon as resumer reads them.
+
+    A function that looks at its variables again may count on getting the same dict.
+    """
+    calls = [node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+    looks = [call for call in calls if called(call) in ("locals", "eval", "exec") or (called(call) == "vars" and not call.args)]
+    for statement in function.body:
+        if isinstance(statement, ast.Assign) and looks == [statement.value] and called(looks[0]) == "locals":
+            statement.value = _placed(ast.Call(ast.Attribute(looks[0], "copy", ast.Load()), [], []), statement)
+
+
 def _counting(iterable: ast.expr, method: str = "counted") -> ast.expr:
     """A generator in a variable may be kept from loop to loop, so what is taken from it is counted."""
     if isinstance(iterable, ast.Name | ast.Attribute | ast.Subscript):
@@ -218,6 +230,7 @@ class Rewriter(ast.NodeTransformer):
         if any(_COMPILED.search(ast.unparse(decorator)) for decorator in node.decorator_list):
             return node
         nodes = list(within(node.body))
+        _copy_locals(node, nodes)
         if _hands_items_on(nodes):
             self._found.pass_through.add((self._file, min(n.lineno for n in [node, *node.decorator_list])))  # type: ignore[attr-defined]
         is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in nodes)
@@ -272,7 +285,7 @@ class Rewriter(ast.NodeTransformer):
             leaving: list[ast.stmt] = [ast.Expr(_runtime("leave", index, EXHAUSTED)), ast.Break()]
             test = _placed(ast.If(ast.UnaryOp(ast.Not(), self.visit(node.test)), leaving, []), node.test)
             loop = ast.For(
-                ast.Name(f"{NAME}turn__", ast.Store()),
+                ast.Tuple([], ast.Store()),
                 _runtime("over", _runtime("forever"), *asks_again),
                 [test, *body],
                 [],

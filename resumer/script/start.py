@@ -1,5 +1,6 @@
 """One start of a script or a cell: what is patched for it, and in which order."""
 
+import inspect
 import os
 import random
 import signal
@@ -88,7 +89,7 @@ class ScriptStart:
 
     def _seed_and_listen(self, owner: Any, library: str, seed: int) -> None:
         """A notebook listens already, and must not take this seed for the user's."""
-        getattr(owner.seed, "__wrapped__", owner.seed)(seed)
+        inspect.unwrap(owner.seed)(seed)
         if not self._is_notebook:
             self._own_seeds.listen_to(self._patches, owner, library)
 
