@@ -133,7 +133,8 @@ def _copy_locals(function: ast.FunctionDef, nodes: list[Any]) -> None:
     A function that looks at its variables again may count on getting the same dict.
     """
     calls = [node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    looks = [call for call in calls if called(call) in ("locals", "eval", "exec") or (called(call) == "vars" and not call.args)]
+    looks = [call for call in calls if called(call) in ("locals", "vars", "eval", "exec")]
+    looks = [call for call in looks if called(call) != "vars" or not call.args]
     for statement in function.body:
         if isinstance(statement, ast.Assign) and looks == [statement.value] and called(looks[0]) == "locals":
             statement.value = _placed(ast.Call(ast.Attribute(looks[0], "copy", ast.Load()), [], []), statement)
