@@ -127,17 +127,22 @@ def _hands_items_on(nodes: list[Any]) -> bool:
     return bool(sources or taken) and is_only_given and are_plain and all(isinstance(n.target, ast.Name) for n in loops)
 
 
+def _looks_at_variables(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        return False
+    return not node.args if called(node) == "vars" else called(node) in ("locals", "eval", "exec")
+
+
 def _copy_locals(function: ast.FunctionDef, nodes: list[Any]) -> None:
     """Before Python 3.13, `settings = locals()` would gain all later variables as soon as resumer reads them.
 
     A function that looks at its variables again may count on getting the same dict.
     """
-    calls = [node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    looks = [call for call in calls if called(call) in ("locals", "vars", "eval", "exec")]
-    looks = [call for call in looks if called(call) != "vars" or not call.args]
     for statement in function.body:
-        if isinstance(statement, ast.Assign) and looks == [statement.value] and called(looks[0]) == "locals":
-            statement.value = _placed(ast.Call(ast.Attribute(looks[0], "copy", ast.Load()), [], []), statement)
+        if not (isinstance(statement, ast.Assign) and isinstance(call := statement.value, ast.Call)):
+            continue
+        if called(call) == "locals" and list(filter(_looks_at_variables, nodes)) == [call]:
+            statement.value = _placed(ast.Call(ast.Attribute(call, "copy", ast.Load()), [], []), statement)
 
 
 def _counting(iterable: ast.expr, method: str = "counted") -> ast.expr:
