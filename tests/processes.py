@@ -60,11 +60,19 @@ def command(*args):
     return [sys.executable, "-m", "resumer", *map(str, args)]
 
 
-def cli(*args, timeout=180, **options):
-    """Run the real command to its end."""
+def _to_its_end(words, timeout=180, **options):
     return subprocess.run(
-        command(*args), capture_output=True, encoding="utf-8", timeout=timeout, start_new_session=True, **options
+        words, capture_output=True, encoding="utf-8", timeout=timeout, start_new_session=True, **options
     )
+
+
+def cli(*args, **options):
+    """Run the real command to its end."""
+    return _to_its_end(command(*args), **options)
+
+
+def python(*args, **options):
+    return _to_its_end([sys.executable, *args], **options)
 
 
 def wait_for(condition, timeout=90):

@@ -1,8 +1,6 @@
 """What a script's objects do as they are freed, they do under resumer too."""
 
 import gzip
-import subprocess
-import sys
 
 import pytest
 
@@ -44,7 +42,7 @@ def start(folder, source, is_under_run=True):
     (folder / "own.py").write_text(source)
     if is_under_run:
         return processes.cli("run", "own.py", cwd=folder)
-    return subprocess.run([sys.executable, "own.py"], cwd=folder, capture_output=True, text=True)
+    return processes.python("own.py", cwd=folder)
 
 
 def left_open(folder):

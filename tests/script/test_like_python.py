@@ -1,8 +1,5 @@
 """What a script can see of Python is the same under `resumer run`."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests import processes
@@ -63,7 +60,7 @@ def seen(ended):
 def test_a_script_sees_what_it_sees_under_python(tmp_path, name):
     (tmp_path / "own.py").write_text(TRAINS + SCRIPTS[name])
     (tmp_path / "statistics.py").write_text("OWN = True")
-    plain = subprocess.run([sys.executable, "own.py"], cwd=tmp_path, capture_output=True, text=True)
+    plain = processes.python("own.py", cwd=tmp_path)
     assert seen(plain)[1], plain.stderr
     ours = processes.cli("run", "own.py", cwd=tmp_path)
     assert seen(ours) == seen(plain), ours.stderr
