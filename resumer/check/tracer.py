@@ -21,6 +21,8 @@ from resumer.state.walk.baseline import Baseline
 class Tracer(Observer, ABC):
     state_name = "sv.state"
 
+    needs_each_step = True
+
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self.trace = Trace(planned_end=assignment.end)

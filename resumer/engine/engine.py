@@ -484,13 +484,31 @@ class Engine:
         self.phase = Phase.IN_STEP
         self.step.begin(self._progress.step + 1)
 
-    def end_step(self, metrics: dict[str, Any], rates: Mapping[str, float] | None = None) -> dict[str, Any]:
-        """Count the step, and note the tasks that are due. Gives its metrics with those of the update.
+    def end_step(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Count the step, and note the tasks that are due. Gives its metrics with those of the update."""
+        self.phase = Phase.STEPPED
+        outcome = self.step.end(metrics)
+        self._count(outcome)
+        return outcome.metrics
 
-        `rates` are given for an update that is the user's own business altogether: it is not guarded either.
+    def end_steps(self, steps: Sequence[tuple[dict[str, Any], Mapping[str, float]]]) -> None:
+        """For updates that are the user's own business altogether, and so not guarded: their metrics and rates.
+
+        All but the last must be calm steps.
         """
-        self.phase, before, main = Phase.STEPPED, self._progress, self.feeds.main
-        outcome = self.step.end(metrics, rates)
+        self.phase, seconds = Phase.STEPPED, self.step.seconds / len(steps)
+        for metrics, rates in steps:
+            self._count(Outcome(metrics, 1, rates, [], seconds, guarded=True))
+
+    def calm_steps(self) -> float:
+        """How many of the next steps can do without a boundary, unless the clock or a stop request asks for one."""
+        is_watched = any(observer.needs_each_step for observer in self._observers)
+        if is_watched or self.ranks.size > 1 or not self.logbook.since_start.steps:
+            return 0
+        return rules.steps_before_due([self._save_every, self.config.checkpoint.keep_every], self._progress.step)
+
+    def _count(self, outcome: Outcome) -> None:
+        before, main = self._progress, self.feeds.main
         if self.average and not self.guard.passed_over:
             self.average.update()
         step, epoch = before.step + 1, main.position.epoch if main else before.epoch
@@ -507,7 +525,6 @@ class Engine:
         if not self.guard.rollback_due:
             for observer in self._observers:
                 observer.on_step(self._view(), outcome.metrics)
-        return outcome.metrics
 
     def _log_step(self, step: Outcome, metrics: Mapping[str, Any]) -> None:
         """`metrics` are the finished step's, over all ranks."""

@@ -28,6 +28,8 @@ class RunView:
 class Observer:
     """It changes nothing, but may ask for a stop. Override the events that you need."""
 
+    needs_each_step = False  # else a script's short steps may be told later, several at once
+
     def on_start(self, run: RunView) -> None:
         """Once the front end has dealt with a restore: at the start, and after a rollback."""
 

@@ -24,6 +24,12 @@ def tasks_due(tasks: Iterable[Task], cadence: Cadence, step: int) -> tuple[str, 
     return tuple([task.name for task in tasks if cadence.due(task.name, task.every) or step in task.also_at])
 
 
+def steps_before_due(intervals: Iterable[Interval | None], step: int) -> float:
+    """How many after `step` fall on none of the intervals that count steps."""
+    amounts = [interval.amount for interval in intervals if interval and interval.unit == "steps"]
+    return min((amount - 1 - step % amount for amount in amounts), default=math.inf)
+
+
 @dataclass(frozen=True)
 class End:
     """When a run has had all its steps. It follows the config, so that an edit can lengthen a finished run."""

@@ -100,15 +100,17 @@ class Step:
         if problem:
             self._guard.trip(problem, updater.updates - 1, self._feeds.taken)
 
-    def end(self, metrics: dict[str, Any], rates: Mapping[str, float] | None) -> Outcome:
-        guarded = bool(self.updater.backward_passes) or rates is not None
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def end(self, metrics: dict[str, Any]) -> Outcome:
+        guarded = bool(self.updater.backward_passes)
         self._check(guarded)
         metrics |= self.updater.end_step()
         self._guard.end_step()
-        rates, batches = rates or self._rates or self._schedules.rates(), self._feeds.end_step()
-        outcome = Outcome(
-            metrics, self._samples if batches else 1, rates, batches, time.perf_counter() - self._began, guarded
-        )
+        rates, batches = self._rates or self._schedules.rates(), self._feeds.end_step()
+        outcome = Outcome(metrics, self._samples if batches else 1, rates, batches, self.seconds, guarded)
         self.forget()
         return outcome
 

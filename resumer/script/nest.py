@@ -71,7 +71,7 @@ class Nest:
 
     def _on_update(self) -> None:
         level = None if LOOPS.is_aside() else self.level
-        if not level or not level.chain[0].has_backward:
+        if not level or not (level.has_updated or level.chain[0].has_backward):
             self.run.update_is_outside()
         elif not level.has_updated:
             for each in level.chain:
@@ -134,6 +134,8 @@ class Nest:
             raise
         finally:
             self.level, self.latest_exit = level.parent, level.exit
+            if level is self.run.backlog.level:  # an exception has ended the loop
+                self.run.count_backlog()
             if level.seeded_from is not None:
                 seeding.seed_for(level.key, "after")
             elif not level.has_backward:
@@ -251,6 +253,10 @@ class Nest:
     def _at_top(self, level: Level) -> None:
         if level.entries or level.keys_given:
             level.entries, level.keys_given = Counter(), 0
+        backlog = self.run.backlog
+        if level is backlog.level and level.is_clean and not level.since_top and backlog.takes(self.updates):
+            level.is_clean = False
+            return
         if level.has_backward and level.seeded_from is None:
             level.seeded_from = level.count
         if not level.tracker and level.seeded_from is None:
@@ -275,6 +281,7 @@ class Nest:
     def _close_step(self, level: Level) -> None:
         if (step := self.updates.take_step()) and not self.run.catch_up:
             self.run.count(step, level)
+        self.run.count_backlog()
 
     # Catching up
 

@@ -18,6 +18,7 @@ from resumer.metrics.console import Console
 from resumer.runfolder import search
 from resumer.runfolder.folder import RunFolder
 from resumer.script import modules, randomness, saving, settings
+from resumer.script.backlog import Backlog
 from resumer.script.catching_up import CatchUp
 from resumer.script.level import Level
 from resumer.script.logs import Logs
@@ -62,6 +63,7 @@ class Run:
         self.notes = Notes(nest.replays, self.warn, folder.path if is_notebook else None)
         self.engine: Engine | None = None
         self.catch_up: CatchUp | None = None
+        self.backlog = Backlog()
         self.stopped: int | None = None  # the exit code
         self._stack, self._console = ExitStack(), Console(speaks=paddle.distributed.get_rank() == 0)
         self._first_loop, files = saving.peek(list(reversed(folder.steps().values())))
@@ -70,7 +72,7 @@ class Run:
         if self._first_loop is None and config.checkpoint.mirror:
             self._first_loop = ""
         self._names: dict[int, str] = {}  # of optimizers
-        self._trained: dict[int, Any] = {}
+        self._trained: set[Any] = set()  # optimizers
         self._settings_of: Level | None = None
         self._compared: Level | None = None
         self._told: set[str] = set()
@@ -219,12 +221,19 @@ class Run:
         if (engine := self.engine) is None or self.stopped:
             return
         self._start(engine, level)
-        if step.rates.keys() - self._trained.values():
-            self._trained |= {id(optimizer): optimizer for optimizer in step.rates}
+        steps = list(map(self._as_logged, self.backlog.close()))
+        if not self._trained.issuperset(step.rates):
+            self._trained.update(step.rates)
             self._names = {id(value): name for name, value in self._part.tensors(level).optimizers.items()}
-        named = {id(optimizer): rate for optimizer, rate in step.rates.items() if id(optimizer) in self._names}
-        rates = {f"lr/{self._names[key]}": rate for key, rate in named.items()}
-        engine.end_step(step.metrics, rates if len(rates) > 1 else {"lr": next(iter(step.rates.values()))})
+        engine.end_steps([*steps, self._as_logged(step)])
+
+    def count_backlog(self) -> None:
+        if self.engine and (steps := self.backlog.close()):
+            self.engine.end_steps(list(map(self._as_logged, steps)))
+
+    def _as_logged(self, step: Step) -> tuple[dict[str, float], dict[str, float]]:
+        rates = {f"lr/{self._names[id(each)]}": rate for each, rate in step.rates.items() if id(each) in self._names}
+        return step.metrics, rates if len(rates) > 1 else {"lr": next(iter(step.rates.values()))}
 
     def boundary(self, level: Level, is_clean: bool) -> None:
         self.stop_again()
@@ -235,7 +244,9 @@ class Run:
         if is_clean and not level.tracker and level.parent and (reason := self.notes.why_saves_wait(level)):
             self._say(f"{level.site.place}: saves may wait for the loop around this one, as {reason}")
         try:
-            if engine.boundary(can_save=is_clean and level.tracker is not None) is Next.STEP:
+            if engine.boundary(can_save := is_clean and level.tracker is not None) is Next.STEP:
+                if can_save:
+                    self.backlog.open(engine, level, self._trained)
                 return engine.begin_step()
         except (KeyboardInterrupt, SystemExit):
             if engine.status == "running":
@@ -275,7 +286,7 @@ class Run:
 
     def nest_is_left(self, level: Level) -> None:
         """Nothing here may keep its variables alive: a function's model and open files go as it returns."""
-        engine, self._trained = self.engine, {}
+        engine, self._trained = self.engine, set()
         self._part.level = self._part.latest = self._settings_of = self._compared = None
         if level.tracker and level.has_backward:
             level.tracker.leave()

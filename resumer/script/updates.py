@@ -4,7 +4,6 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -14,7 +13,7 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from resumer.script.patching import Patches
-from resumer.state import readings
+from resumer.state import memory, readings
 from resumer.state.optimizers import rate_of
 from resumer.state.program import is_started
 
@@ -50,8 +49,8 @@ class Updates:
         self.optimizers: WeakSet[Any] = WeakSet()
         self._static: dict[int, _Static] = {}  # by the id of the Program
         self._losses: list[Any] = []
-        self._rates: dict[Any, float] = {}
-        self._scaled: tuple[Any, Any] = None, None
+        self.rates: dict[Any, float] = {}  # of the optimizers that have stepped, until the step is taken
+        self._scaled: tuple[Any, Any] | None = None  # the latest scaled loss, and the plain one
         self._passes, self._has_had_backward = 0, False
 
     @property
@@ -83,27 +82,33 @@ class Updates:
             self._listen_to(cls) if issubclass(cls, Optimizer) else None
 
     def _backward(self, loss: Any, *_: Any, **__: Any) -> None:
-        self._passes_alone += not self.has_optimizer
-        if self._passes_alone == _MANY_PASSES and not self.has_optimizer:
-            self.warn(f"after {_MANY_PASSES} backward passes the script has no Paddle optimizer, so nothing is saved")
-        if not self.has_optimizer or not paddle.in_dynamic_mode():
-            return
-        scaled, plain = self._scaled
-        loss, self._scaled = plain if loss is scaled else loss, (None, None)
+        if not self.has_optimizer:
+            return self._count_pass_alone()
+        if not paddle.in_dynamic_mode():
+            return None
+        if self._scaled:
+            loss, self._scaled = self._scaled[1] if loss is self._scaled[0] else loss, None
         if loss is not None and math.prod(loss.shape) == 1 and len(self._losses) < 10_000:
-            self._losses.append(readings.of(loss, is_loss=True))
-        self._passes, self._has_had_backward = self._passes + 1, True
-        self._on_backward()
+            self._losses.append(loss.item() if memory.HAS_ONLY_CPU else readings.of(loss))
+        self._passes += 1
+        self._has_had_backward = True
+        return self._on_backward()
+
+    def _count_pass_alone(self) -> None:
+        self._passes_alone += 1
+        if self._passes_alone == _MANY_PASSES:
+            self.warn(f"after {_MANY_PASSES} backward passes the script has no Paddle optimizer, so nothing is saved")
 
     def _update(self, optimizer: Any, *_: Any, **__: Any) -> None:
         if not self._has_had_backward:  # its gradients come from `paddle.grad`, or it is LBFGS
             self._passes += 1
             self._on_backward()
-        if optimizer not in self._rates:
+        if optimizer not in self.rates:
             self.optimizers.add(optimizer)
-            with suppress(Exception):  # a subclass may keep its rate anywhere
-                self._rates[optimizer] = float("nan")
-                self._rates[optimizer] = rate_of(optimizer)
+            try:
+                self.rates[optimizer] = rate_of(optimizer)
+            except Exception:  # a subclass may keep its rate anywhere
+                self.rates[optimizer] = math.nan
         self._on_update()
 
     def _minimize(self, optimizer: Any, loss: Any = None, *_: Any, **__: Any) -> None:
@@ -135,7 +140,7 @@ class Updates:
                 return run(executor, program, feed, fetch_list, *a, **k)
             _, optimizer, loss = self._static[id(given)]
             rate = optimizer._learning_rate
-            self._rates[optimizer] = float(rate() if callable(rate) else rate)
+            self.rates[optimizer] = float(rate() if callable(rate) else rate)
             self._passes += 1
             self._on_backward()
             self._on_update()
@@ -152,12 +157,12 @@ class Updates:
 
     def set_state_dict(self, saved: dict[str, Any]) -> None:
         self._losses, self._passes, self._has_had_backward = list(saved["losses"]), saved["passes"], saved["any"]
-        self._rates = {}
+        self.rates = {}
 
     def take_step(self) -> Step | None:
         """The one that has been made since the last call, if any has."""
-        if not self._rates:
+        if not self.rates:
             return None
-        rates, losses, passes = self._rates, self._losses, self._passes
-        self._rates, self._losses, self._passes = {}, [], 0
+        rates, losses, passes = self.rates, self._losses, self._passes
+        self.rates, self._losses, self._passes = {}, [], 0
         return Step({"loss": sum(map(float, losses)) / len(losses)} if losses else {}, rates) if passes else None
