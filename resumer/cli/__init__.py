@@ -1,17 +1,14 @@
 """Arguments in, text out. One module a command, imported only when that command is asked for."""
 
-import gc
 import importlib
-import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
 import resumer
+from resumer.cli import garbage
 from resumer.errors import ConfigWarning, ResumerError
 from resumer.wording import IN_ANY_LOCALE
 
@@ -32,17 +29,6 @@ _COMMANDS = (
 )
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Imports make no garbage, yet looking for it, then and again at exit, is a good part of a quick command's time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -50,7 +36,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        with _no_garbage_collection():
+        with garbage.not_collected():
             return importlib.import_module(f"resumer.cli.{cmd_name}").command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -75,15 +61,7 @@ def resumer_command() -> None:
     """
 
 
-def _start_again_with_a_hash_seed() -> None:
-    """Or the order of a script's sets of texts would differ at every start. It comes before the slow imports."""
-    if "PYTHONHASHSEED" not in os.environ and sys.platform != "win32":
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
-
-
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
-        _start_again_with_a_hash_seed()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a path or a metric may be beyond the locale
             stream.reconfigure(errors=IN_ANY_LOCALE)

@@ -4,7 +4,7 @@ It uses the loader's own sampler, collate function and number of workers. Its po
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, count, islice
 from numbers import Number
 from typing import Any, Protocol
@@ -45,6 +45,17 @@ def _as_paddle_gives(batch: Any) -> Any:
     return batch.numpy() if isinstance(batch, paddle.Tensor) else batch
 
 
+def stacked(samples: Sequence[Any]) -> Any:
+    """What Paddle's default collate gives. For small arrays its `np.stack` takes twice as long as `np.array`."""
+    first = samples[0]
+    if type(first) is tuple and len(set(map(len, samples))) == 1:
+        return list(map(stacked, zip(*samples, strict=True)))
+    if type(first) is np.ndarray and first.ndim and not first.dtype.hasobject:
+        with suppress(ValueError):  # Paddle's own error is the one that users know
+            return np.array(samples)
+    return _as_paddle_gives(collate.default_collate_fn(samples))
+
+
 def _is_a_pool(node: Node) -> bool:
     return not node.kind.is_mapping and all(item is not None for item in node.items or ())
 
@@ -55,9 +66,7 @@ class _Fetcher:
     def __init__(self, loader: Any, key: int) -> None:
         self.dataset, self._key, self._workers = loader.dataset, key, loader.num_workers
         self._is_batched, self._prepare = loader.auto_collate_batch, loader.worker_init_fn
-        self._collate = loader.collate_fn or (
-            collate.default_collate_fn if self._is_batched else collate.default_convert_fn
-        )
+        self._collate = loader.collate_fn or (stacked if self._is_batched else collate.default_convert_fn)
         self._size, self._drops_last = loader.batch_size or 1, loader.drop_last
         self._generators = OwnGenerators({"dataset": loader.dataset, "collate": loader.collate_fn})
         self._source: Iterator[Any] | None = None

@@ -3,15 +3,14 @@
 import ast
 import atexit
 import builtins
-import gc
 import importlib.util
 import linecache
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -66,16 +65,22 @@ class _Rewriting(SourceFileLoader):
 class Finder(MetaPathFinder):
     """Rewrites every module that is not installed, and those of the `included` packages."""
 
-    def __init__(self, included: Sequence[str], after_import: dict[str, Callable[[], None]]) -> None:
-        self._included, self._after_import = tuple(f"{package}." for package in included), after_import
+    def __init__(
+        self,
+        included: Sequence[str],
+        awaited: Container[str] = (),
+        around_import: Callable[[str], AbstractContextManager[None]] = lambda _: nullcontext(),
+    ) -> None:
+        self._included = tuple(f"{package}." for package in included)
+        self._awaited, self._around_import = awaited, around_import
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is None or type(spec.loader) is not SourceFileLoader:
             return spec
-        if name in self._after_import:
-            self._tell_afterwards(spec.loader)
+        if name in self._awaited:
+            self._surround(spec.loader)
         elif self.rewrites(name, spec.loader.path):
             spec.loader = _Rewriting(name, spec.loader.path)
         return spec
@@ -84,16 +89,10 @@ class Finder(MetaPathFinder):
         is_ours = name.partition(".")[0] in ("resumer", "paddle", "numpy")
         return not is_ours and (f"{name}.".startswith(self._included) or is_users(file))
 
-    def _tell_afterwards(self, loader: SourceFileLoader) -> None:
+    def _surround(self, loader: SourceFileLoader) -> None:
         def exec_module(module: ModuleType) -> None:
-            was_collecting = gc.isenabled()
-            gc.disable()  # importing Paddle makes little garbage, and looking for it takes a tenth of the time
-            try:
+            with self._around_import(loader.name):
                 SourceFileLoader.exec_module(loader, module)
-                self._after_import.pop(loader.name, lambda: None)()
-            finally:
-                if was_collecting:
-                    gc.enable()
 
         loader.exec_module = exec_module  # type: ignore[method-assign]
 

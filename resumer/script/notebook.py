@@ -56,7 +56,7 @@ class Magic:
 
         given, shell = _arguments(line), self._shell
         config = options.config_for(given.run_dir, given.overrides)
-        self._rewrite_what_exists(modules.Finder(given.include, {}))
+        self._rewrite_what_exists(modules.Finder(given.include))
         source = shell.transform_cell(cell)
         code = modules.compiled(source, shell.compile.cache(source, shell.execution_count), "__main__")
         outside = dict(self._own_seeds.outside)

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
@@ -38,18 +38,18 @@ class ScriptStart:
         config: Config,
         included: Sequence[str] = (),
         observers: Sequence[Observer] = (),
-        after_paddle: Callable[[], None] = lambda: None,
+        around_paddle: Callable[[], AbstractContextManager[None]] = nullcontext,
         own_seeds: OwnSeeds | None = None,
     ) -> None:
         """`own_seeds` is given in a notebook, where earlier cells have set them."""
-        self._config, self._observers, self._after_paddle = config, observers, after_paddle
+        self._config, self._observers, self._around_paddle = config, observers, around_paddle
         self._folder, self._began = RunFolder.at(config.run_dir or ""), time.monotonic()
         self._own_seeds, self._is_notebook = own_seeds or OwnSeeds(), own_seeds is not None
         self._patches, self._logs = Patches(), Logs(self._folder.path / "script-logs")
         self._outputs, self._bystanders = Outputs(), Bystanders(self._is_training)
         self._hooks = {"numpy": self._with_numpy, "paddle": self._with_paddle}
         self._hooks |= {"resumer.supervisor": self._with_supervisor, "resumer.trainer": self._with_trainer}
-        self._finder = modules.Finder(included, self._hooks)
+        self._finder = modules.Finder(included, self._hooks, self._importing)
         self.nest: Nest | None = None
         self.has_own_supervisor = False
         self.on_own_supervisor: Callable[[], None] = lambda: None
@@ -87,6 +87,12 @@ class ScriptStart:
 
     # As each library arrives
 
+    @contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        with self._around_paddle() if name == "paddle" else nullcontext():
+            yield
+            self._hooks.pop(name, lambda: None)()
+
     def _seed_and_listen(self, owner: Any, library: str, seed: int) -> None:
         """A notebook listens already, and must not take this seed for the user's."""
         inspect.unwrap(owner.seed)(seed)
@@ -106,7 +112,6 @@ class ScriptStart:
         from resumer.script.nest import Nest
         from resumer.script.run import Run
 
-        self._after_paddle()
         self._seed_and_listen(paddle, "paddle", self._start_seed())
         options = {"folder": self._folder, "observers": self._observers, "is_notebook": self._is_notebook}
         options |= {"logs": self._logs, "outputs": self._outputs}

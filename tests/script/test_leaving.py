@@ -64,6 +64,22 @@ def test_open_files_are_complete_even_if_they_are_never_freed(tmp_path):
     assert left_open(tmp_path) == (b"plain", b"packed at exit")
 
 
+def test_what_was_made_before_paddle_was_imported_ends_the_same_way(tmp_path):
+    early = """
+import ctypes, gzip, json, os
+class Report:
+    def __del__(self):
+        os.write(1, json.dumps("freed").encode())
+report, plain, packed = Report(), open("plain", "wb"), gzip.open("packed", "wt")
+report.itself = report
+ctypes.pythonapi.Py_IncRef(ctypes.py_object([plain, packed]))
+import paddle
+plain.write(b"plain"), packed.write("packed")
+"""
+    assert start(tmp_path, early).stdout == '"freed"'
+    assert left_open(tmp_path) == (b"plain", b"packed")
+
+
 @processes.posix_only
 def test_a_functions_model_is_freed_as_it_returns(tmp_path):
     (project(tmp_path / "p") / "own.py").write_text("""
