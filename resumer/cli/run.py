@@ -113,10 +113,10 @@ def _importing_paddle() -> Iterator[None]:
 
 
 def _run(config: Config, included: Sequence[str], script: str, is_module: bool, arguments: Sequence[str]) -> int:
-    from resumer.script import main
+    from resumer.script import main, modules
     from resumer.script.start import ScriptStart
 
-    atexit.register(garbage.collect_all_at_exit)
+    atexit.register(lambda: garbage.collect_at_exit(modules.own_modules().values()))
     atexit.register(open_files.finish)  # before the script's own, so that it runs after them
     status = ChildStatus.take_from_environment()
     start = ScriptStart(config, included, [child.Launched(status)] if status else [], _importing_paddle)

@@ -45,8 +45,8 @@ class OwnGenerators:
         return type(self), (self._roots,)  # a spawned worker has module globals of its own
 
     def _holdings(self) -> list[int]:
-        held = (item for root in self._roots.values() for item in own_dict(root).values())
-        return [id(item) for item in held if type(item) not in _UNCHANGING]
+        roots = self._roots.values()
+        return [id(item) for root in roots for item in own_dict(root).values() if type(item) not in _UNCHANGING]
 
     def seed(self, value: int, occasion: Any) -> None:
         if not self._roots:

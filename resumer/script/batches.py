@@ -4,7 +4,7 @@ It uses the loader's own sampler, collate function and number of workers. Its po
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain, count, islice
 from numbers import Number
 from typing import Any, Protocol
@@ -47,12 +47,14 @@ def _as_paddle_gives(batch: Any) -> Any:
 
 def stacked(samples: Sequence[Any]) -> Any:
     """What Paddle's default collate gives. For small arrays its `np.stack` takes twice as long as `np.array`."""
-    first = samples[0]
-    if type(first) is tuple and len(set(map(len, samples))) == 1:
-        return list(map(stacked, zip(*samples, strict=True)))
-    if type(first) is np.ndarray and first.ndim and not first.dtype.hasobject:
-        with suppress(ValueError):  # Paddle's own error is the one that users know
+    kind = type(first := samples[0])
+    try:
+        if kind is tuple:
+            return [stacked(field) for field in zip(*samples, strict=True)]
+        if kind is int or issubclass(kind, np.number) or (kind is np.ndarray and first.dtype.kind in "biufc"):
             return np.array(samples)
+    except ValueError:  # the samples differ, and Paddle's error for that is the one that users know
+        pass
     return _as_paddle_gives(collate.default_collate_fn(samples))
 
 
@@ -66,7 +68,7 @@ class _Fetcher:
     def __init__(self, loader: Any, key: int) -> None:
         self.dataset, self._key, self._workers = loader.dataset, key, loader.num_workers
         self._is_batched, self._prepare = loader.auto_collate_batch, loader.worker_init_fn
-        self._collate = loader.collate_fn or (stacked if self._is_batched else collate.default_convert_fn)
+        self._collate = loader.collate_fn or (None if self._is_batched else collate.default_convert_fn)
         self._size, self._drops_last = loader.batch_size or 1, loader.drop_last
         self._generators = OwnGenerators({"dataset": loader.dataset, "collate": loader.collate_fn})
         self._source: Iterator[Any] | None = None
@@ -85,6 +87,8 @@ class _Fetcher:
         self._generators.seed(value, occasion=None)
 
     def _collated(self, samples: list[Any]) -> Any:
+        if self._collate is None:
+            return stacked(samples)
         return _as_paddle_gives(self._collate(samples if self._is_batched else samples[0]))
 
     def load(self, number: int, indices: Sequence[Any]) -> Any:
@@ -191,7 +195,7 @@ class Batches:
             yield number, self.order[number]  # type: ignore[index]
 
     def _on_device(self, batch: Any) -> Any:
-        if paddle.in_dynamic_mode() or self.loader.return_list:
+        if self.loader.return_list or paddle.in_dynamic_mode():
             return collation.to_device(batch)
         return [{feed.name: array for feed, array in zip(self.loader.feed_list, batch, strict=False)}]
 
@@ -199,15 +203,18 @@ class Batches:
 def _results(loader: Any, key: int, tasks: Iterator[tuple[Any, ...]]) -> Generator[Any, None, None]:
     fetcher, is_stream = _Fetcher(loader, key), isinstance(loader.dataset, paddle.io.IterableDataset)
     work: Callable[..., Any] = fetcher.read if is_stream else fetcher.load
-    workers, ended = Workers(loader.num_workers, fetcher.prepare), 0
-    try:
-        for result in workers.results(work, tasks) if workers.count else (work(*task) for task in tasks):
-            ended = 0 if not is_stream or result else ended + 1  # each worker reads a copy of a stream, as Paddle's do
-            if ended >= max(workers.count, 1):
-                return
-            yield from result if is_stream else [result]
-    finally:
-        workers.close()
+    with closing(Workers(loader.num_workers, fetcher.prepare)) as workers:
+        results = workers.results(work, tasks) if workers.count else (work(*task) for task in tasks)
+        yield from _until_all_end(results, max(workers.count, 1)) if is_stream else results
+
+
+def _until_all_end(reads: Iterator[list[Any]], copies: int) -> Iterator[Any]:
+    """Each worker reads a copy of a stream, as Paddle's do."""
+    ended = 0
+    for batches in reads:
+        if (ended := 0 if batches else ended + 1) >= copies:
+            return
+        yield from batches
 
 
 class BatchesKind(Record):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from resumer.script.nest import Nest
 
 _MOST_PHASES = 64
+_LIFE_EVERY = 0.1  # seconds
 _STOPPED = {CTRL_C: 130, SIGTERM: 143}
 
 
@@ -77,7 +79,7 @@ class Run:
         self._compared: Level | None = None
         self._told: set[str] = set()
         self._has_started = False
-        self._updates_outside = 0
+        self._updates_outside, self._next_life = 0, 0.0
         self.after_open: Callable[[Engine], None] = lambda _: None
 
     def warn(self, text: str) -> None:
@@ -186,7 +188,8 @@ class Run:
             )
 
     def show_life(self) -> None:
-        if self.engine and self.engine.status == "running":
+        if (now := time.monotonic()) >= self._next_life and self.engine and self.engine.status == "running":
+            self._next_life = now + _LIFE_EVERY
             self.engine.stop_reason()
 
     def note_settings(self, level: Level) -> dict[str, Any]:

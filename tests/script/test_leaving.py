@@ -80,6 +80,12 @@ plain.write(b"plain"), packed.write("packed")
     assert left_open(tmp_path) == (b"plain", b"packed")
 
 
+def test_variables_that_a_library_holds_to_the_last_are_still_freed(tmp_path):
+    held = "import sys; report.itself, sys.hook = report, lambda: None\n"
+    source = OPENS.replace('json.dumps("freed").encode()', 'b"freed"') + held
+    assert start(tmp_path, source).stdout == start(tmp_path, source, is_under_run=False).stdout == "freed"
+
+
 @processes.posix_only
 def test_a_functions_model_is_freed_as_it_returns(tmp_path):
     (project(tmp_path / "p") / "own.py").write_text("""
