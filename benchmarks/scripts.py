@@ -1,5 +1,6 @@
 """What `resumer run` costs beside plain `python`. The times are those of complete processes."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -54,6 +55,7 @@ def _race(commands: Sequence[list[str]], folder: Path) -> list[float]:
     """The seconds of each command. They take short turns, as a shared machine's speed drifts within seconds."""
     shutil.rmtree(folder / "runs", ignore_errors=True)
     quiet = subprocess.DEVNULL
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     processes: dict[int, subprocess.Popen[bytes]] = {}
     seconds, left = [0.0] * len(commands), deque(range(len(commands)))
     while left:
@@ -62,7 +64,7 @@ def _race(commands: Sequence[list[str]], folder: Path) -> list[float]:
             processes[index].send_signal(signal.SIGCONT)
         else:
             processes[index] = subprocess.Popen(
-                [sys.executable, *commands[index]], cwd=folder, stdout=quiet, stderr=quiet
+                [sys.executable, *commands[index]], cwd=folder, env=environment, stdout=quiet, stderr=quiet
             )
         while processes[index].poll() is None and time.perf_counter() < began + _TURN:
             time.sleep(0.005)
@@ -80,7 +82,9 @@ def compare(folder: Path, repeats: int) -> dict[str, tuple[float, float]]:
     for name, source in SCRIPTS.items():
         (folder / "train.py").write_text(source)
         races = [_race([["-m", "resumer", "run", "train.py"], ["train.py"]], folder) for _ in range(repeats)]
-        ours, plain = sorted(races, key=lambda race: race[0] / race[1])[repeats // 2]
+        races.sort(key=lambda race: race[0] / race[1])
+        print(f"{name}:", *(f"{ours / plain:.3f}" for ours, plain in races), file=sys.stderr)
+        ours, plain = races[repeats // 2]
         times[name] = ours, plain
     return times
 
