@@ -1,12 +1,11 @@
 """Times the commands that look at a run, each as a whole process."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import Stopwatch
+from benchmarks.measuring import Stopwatch, caching_bytecode
 
 DEMO = Path(__file__).parents[1] / "configs" / "digits.yaml"
 COMMANDS = [
@@ -23,7 +22,7 @@ YARDSTICK = "import paddle"
 
 def seeing(folder: Path, repeats: int) -> dict[str, float]:
     """On two copies of the demo's run, with Python's bytecode cached as it is after an install."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    environment = caching_bytecode()
 
     def python(*arguments: str) -> None:
         subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, check=True)

@@ -30,6 +30,11 @@ class Stopwatch:
         return {name: statistics.median(times[1:] or times) for name, times in self.times.items()}
 
 
+def caching_bytecode() -> dict[str, str]:
+    """The environment for a process that is timed whole. After an install, none has to compile its modules."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
 def memory(field: str) -> int:
     """Bytes, from Linux's account of this process: VmRSS is now, and VmHWM the peak."""
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))

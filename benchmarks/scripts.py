@@ -1,6 +1,5 @@
 """What `resumer run` costs beside plain `python`. The times are those of complete processes."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -9,6 +8,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+
+from benchmarks.measuring import caching_bytecode
 
 _TURN = 0.2  # seconds
 MLP = """
@@ -55,7 +56,7 @@ def _race(commands: Sequence[list[str]], folder: Path) -> list[float]:
     """The seconds of each command. They take short turns, as a shared machine's speed drifts within seconds."""
     shutil.rmtree(folder / "runs", ignore_errors=True)
     quiet = subprocess.DEVNULL
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    environment = caching_bytecode()
     processes: dict[int, subprocess.Popen[bytes]] = {}
     seconds, left = [0.0] * len(commands), deque(range(len(commands)))
     while left:
